@@ -1,0 +1,42 @@
+"""A training-loop profiler for PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .handlers import JSONTraceHandler, TraceHandler
+    from .profiler import Profiler
+    from .record.markers import Marker
+    from .schedule import ProfilerAction, cyclic_schedule
+    from .summary import load
+
+__all__ = [
+    "JSONTraceHandler",
+    "Marker",
+    "Profiler",
+    "ProfilerAction",
+    "TraceHandler",
+    "cyclic_schedule",
+    "load",
+]
+
+# Imported on first use, so that reports and the helper process start without torch.
+_MODULES = {
+    "JSONTraceHandler": "handlers",
+    "Marker": "record.markers",
+    "Profiler": "profiler",
+    "ProfilerAction": "schedule",
+    "TraceHandler": "handlers",
+    "cyclic_schedule": "schedule",
+    "load": "summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

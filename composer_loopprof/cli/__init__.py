@@ -1,0 +1,1 @@
+"""The `loopprof` program, one command per file."""

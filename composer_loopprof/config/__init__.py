@@ -1,0 +1,1 @@
+"""YAML files: the `profiler:` block, and whole jobs."""

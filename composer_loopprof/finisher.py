@@ -1,0 +1,118 @@
+"""Finishing a cycle's files. Runs in the helper process, or in a reader if the helper died.
+
+Parsing a trace holds the GIL for several times as long as exporting it, hence a process and not a thread.
+"""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from .analysis.digest import digest
+from .store import composer_json, frames, trace_file
+from .store.assemble import assemble
+from .store.cycles import CycleJob, JobFiles, Reply, Request
+from .store.memory_timeline import write_memory_timeline
+from .store.names import PENDING, TRACES, Output, free_version, path_part, versioned
+
+if TYPE_CHECKING:  # it brings numpy, which would triple the helper's start-up time
+    from .store.runs import Run
+
+
+def finish(files: JobFiles, job: CycleJob, taken: Collection[str] = ()) -> list[str | None]:
+    """Writes each of the job's outputs and returns their paths."""
+    export = trace_file.parse(files.export.read_bytes()) if job.has_export else None
+    trace, placed = assemble(job, export)
+    paths: list[Path | None] = []
+    for output in job.outputs:
+        path: Path | None = _destination(output, taken)
+        assert path is not None
+        if output.kind == "trace":
+            trace_file.write(path, trace.header, trace.events)
+            is_inside = path.is_relative_to(files.run_folder)
+            job.note.path = (path.relative_to(files.run_folder) if is_inside else path).as_posix()
+            job.note.digest = digest(trace)
+            _add_note(files, job)
+        elif output.kind == "events":
+            composer_json.write_cycle(path, job, trace, placed)
+        elif output.kind == "merged" and paths[-1]:
+            path = composer_json.add_to_merged(output, paths[-1], job.attempt_started)
+        elif output.kind == "memory" and files.memory.exists():
+            write_memory_timeline(path, files.memory)
+        else:
+            path = None
+        paths.append(path)
+    files.remove()
+    return [path and str(path) for path in paths]
+
+
+def _destination(output: Output, taken: Collection[str]) -> Path:
+    def is_taken(name: str) -> bool:
+        path = Path(output.folder, name)
+        return not output.overwrite and (str(path) in taken or path.exists())
+
+    return Path(output.folder, versioned(output.name, free_version(output.name, is_taken)))
+
+
+def _add_note(files: JobFiles, job: CycleJob) -> None:
+    try:
+        frames.create(files.notes, job.note)
+    except FileExistsError:
+        frames.append(files.notes, job.note)
+
+
+def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
+    """Finishes the traces that a run left when it was killed, and yields a line for each that it cannot."""
+    owners = {attempt.path.stem: attempt for launch in run.launches for attempt in launch}
+    for files in map(JobFiles, sorted((run_folder / PENDING).glob("*.job"))):
+        owner = owners.get(files.notes.stem)
+        if owner is None or (owner.is_alive() and not files.abandoned.exists()):
+            continue
+        try:
+            with FileLock(files.lock, timeout=60):  # its helper may still be at work
+                job = files.read()
+                # The job's own paths are not trusted here: the folder may be moved, or someone else's.
+                name = "/".join(map(path_part, Path(job.outputs[0].name).parts[-2:]))
+                job.outputs = [Output("trace", str(run_folder / TRACES), name)]
+                finish(files, job)
+        except Timeout:
+            continue
+        except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
+            if files.job.exists():
+                yield f"{files.job} could not be finished: {error}"
+            else:
+                files.lock.unlink(missing_ok=True)
+
+
+def _answer(request: Request) -> Reply:
+    files = JobFiles(Path(request.job))
+    try:
+        with FileLock(files.lock):
+            return Reply(finish(files, files.read(), request.taken))
+    except OSError as error:
+        with suppress(OSError):
+            files.remove()  # on a full disk, the job's checkpoints need the space more
+        return Reply(storage_error=str(error))
+    except Exception as error:
+        return Reply(error=f"{type(error).__name__}: {error}")
+
+
+def serve() -> None:
+    """Answers one request a line until the training process closes the pipe, or dies."""
+    # A scheduler signals every process of a job, just when the last trace has to be saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if hasattr(os, "nice"):
+        os.nice(10)
+    gc.set_threshold(1_000_000)
+    with suppress(BrokenPipeError):
+        for line in sys.stdin.buffer:
+            reply = _answer(msgspec.json.decode(line, type=Request))
+            os.write(sys.stdout.fileno(), msgspec.json.encode(reply) + b"\n")

@@ -1,0 +1,1 @@
+"""One adapter per trainer: its events in, the loop's words out."""

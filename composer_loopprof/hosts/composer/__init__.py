@@ -1,0 +1,5 @@
+"""MosaicML Composer."""
+
+from .binding import Binding
+
+__all__ = ["Binding"]

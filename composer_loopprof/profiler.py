@@ -1,0 +1,276 @@
+"""The object that users hold. It checks its arguments and wires the parts."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from .config.block import from_config, from_document
+from .config.document import read_file
+from .handlers import is_json_handler
+from .record.accounts import PHASE
+from .record.call import Call
+from .record.markers import DEFAULT_ACTIONS, INERT, Marker
+from .record.recorder import Recorder
+from .schedule import ProfilerAction, Schedule, cyclic_schedule
+from .settings import Settings, SystemSettings, TorchSettings
+from .store.names import CYCLE_FIELDS, RUN_FIELDS, Output, check_keep, check_local, check_template, is_url
+from .store.remote import check_url
+from .summary import Summary, summarize
+from .views.closing import closing_words
+
+# Reading the record back for its findings takes memory, which a long run's process must not be asked for.
+_MOST_ROWS_READ_AT_THE_END = 20_000
+
+
+class Profiler:
+    """Times every step of a training loop, and traces the steps that `schedule` picks.
+
+    profiler = Profiler(schedule=cyclic_schedule(warmup=1, active=4))
+    Trainer(..., profiler=profiler).fit()
+    print(profiler.summary())
+
+    The positional arguments are those of Composer's Profiler. docs/api.md describes them all.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule | None = None,
+        trace_handlers: Any = (),
+        sys_prof_cpu: bool = True,
+        sys_prof_memory: bool = False,
+        sys_prof_disk: bool = False,
+        sys_prof_net: bool = False,
+        sys_prof_stats_thread_interval_seconds: float = 0.5,
+        torch_prof_folder: str | os.PathLike[str] | None = None,
+        torch_prof_filename: str = "rank{rank}.{batch}.pt.trace.json",
+        torch_prof_remote_file_name: str | None = "{run_name}/torch_traces/rank{rank}.{batch}.pt.trace.json",
+        torch_prof_memory_filename: str | None = None,
+        torch_prof_memory_remote_file_name: str | None = (
+            "{run_name}/torch_memory_traces/rank{rank}.{batch}.pt.memory_trace.html"
+        ),
+        torch_prof_overwrite: bool = False,
+        torch_prof_use_gzip: bool = False,
+        torch_prof_record_shapes: bool = False,
+        torch_prof_profile_memory: bool = True,
+        torch_prof_with_stack: bool = False,
+        torch_prof_with_flops: bool = True,
+        torch_prof_num_traces_to_keep: int = -1,
+        *,
+        folder: str | os.PathLike[str] = "{run_name}",
+        torch_prof: bool | None = None,
+        ranks: Sequence[int] | None = None,
+        trace_streams: Sequence[str] | None = None,
+    ) -> None:
+        if not folder or not torch_prof_filename:
+            raise ValueError(f"{'torch_prof_filename' if folder else 'folder'} cannot be empty")
+        check_template("folder", folder, RUN_FIELDS)
+        check_url("folder", folder)
+        check_local("torch_prof_folder", torch_prof_folder)
+        check_template("torch_prof_folder", torch_prof_folder, RUN_FIELDS)
+        check_template("torch_prof_filename", torch_prof_filename, CYCLE_FIELDS)
+        check_template("torch_prof_remote_file_name", torch_prof_remote_file_name, CYCLE_FIELDS)
+        check_template("torch_prof_memory_filename", torch_prof_memory_filename, CYCLE_FIELDS)
+        check_template("torch_prof_memory_remote_file_name", torch_prof_memory_remote_file_name, CYCLE_FIELDS)
+        check_keep("torch_prof_num_traces_to_keep", torch_prof_num_traces_to_keep)
+        interval = sys_prof_stats_thread_interval_seconds
+        if not isinstance(interval, Real) or not 0 < interval < 1e6:
+            raise ValueError(
+                f"sys_prof_stats_thread_interval_seconds must be a positive number, not {interval!r}"
+            )
+
+        flags = (
+            torch_prof_record_shapes,
+            torch_prof_profile_memory,
+            torch_prof_with_stack,
+            torch_prof_with_flops,
+        )
+        torch_settings = TorchSettings(
+            any(flags) if torch_prof is None else bool(torch_prof), *map(bool, flags)
+        )
+        trace_folder = "" if torch_prof_folder is None else os.fspath(torch_prof_folder) or "."
+        overwrite, keep = bool(torch_prof_overwrite), torch_prof_num_traces_to_keep
+        name, remote_name = os.fspath(torch_prof_filename), torch_prof_remote_file_name
+        if torch_prof_use_gzip:
+            name, remote_name = _gzipped(name), remote_name and _gzipped(remote_name)
+        outputs = [Output("trace", trace_folder, name, remote_name, overwrite, keep)]
+        if torch_prof_memory_filename is not None:
+            name, remote_name = os.fspath(torch_prof_memory_filename), torch_prof_memory_remote_file_name
+            _check_memory_timeline(name, torch_settings)
+            outputs.append(Output("memory", trace_folder, name, remote_name, overwrite, keep))
+
+        self._settings = Settings(
+            schedule=_checked_schedule(cyclic_schedule() if schedule is None else schedule),
+            handlers=_checked_handlers(trace_handlers),
+            folder=os.fspath(folder),
+            ranks=_set_of("ranks", ranks, Integral, "rank numbers"),
+            trace_streams=_set_of("trace_streams", trace_streams, str, "stream names"),
+            torch=torch_settings,
+            system=SystemSettings(
+                sys_prof_cpu, sys_prof_memory, sys_prof_disk, sys_prof_net, float(interval)
+            ),
+            outputs=tuple(outputs),
+        )
+        self._recorder = Recorder(self._settings, _print_closing_words)
+        self._markers: dict[str, Marker] = {}
+        self._engine_markers: dict[str, Any] = {}
+        self._composer: Any = None
+        self.state: Any = None
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Profiler | None":
+        """Reads the file's `profiler:` block; None if that is empty. Overrides look like `profiler.folder=runs/a`."""
+        return from_document(cls, read_file(path, overrides))
+
+    @classmethod
+    def from_config(cls, mapping: Mapping[str, Any] | None) -> "Profiler | None":
+        """Takes a `profiler:` block, or a whole job's configuration that has one."""
+        return from_config(cls, mapping)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._settings.schedule
+
+    @schedule.setter
+    def schedule(self, schedule: Schedule) -> None:
+        self._settings.schedule = _checked_schedule(schedule)
+
+    @property
+    def trace_handlers(self) -> list[Any]:
+        return self._settings.handlers
+
+    @trace_handlers.setter
+    def trace_handlers(self, handlers: Any) -> None:
+        self._settings.handlers[:] = _checked_handlers(handlers)
+
+    def marker(
+        self,
+        name: str,
+        actions: Sequence[ProfilerAction] = DEFAULT_ACTIONS,
+        record_instant_on_start: bool = False,
+        record_instant_on_finish: bool = False,
+        categories: Sequence[str] = (),
+    ) -> Marker:
+        """The marker of this name. It is timed in every step, and traced in steps with one of `actions`."""
+        if is_dynamo_compiling():
+            return INERT
+        if (marker := self._engine_markers.get(name)) is not None:
+            return marker
+        marker = self._markers.get(name)
+        if (
+            marker is None
+            and self._composer
+            and (marker := self._composer.marker(name, actions, sys._getframe(1)))
+        ):
+            return marker
+        if marker is None:
+            account = PHASE.get(name) or self._recorder.accounts.get("marker", name)
+            marker = Marker(
+                self._recorder, account, actions, record_instant_on_start, record_instant_on_finish
+            )
+            marker = self._markers.setdefault(account.name, marker)
+        if categories:
+            marker.categories = categories
+        return marker
+
+    def summary(self) -> Summary:
+        """This rank's results so far. Print it, or take `to_dict()`."""
+        return _summary(self._recorder)
+
+    # What Composer's Trainer and schedule use.
+
+    @property
+    def remote_filenames(self) -> list[str]:
+        names = [output.remote_name for output in self._settings.outputs]
+        for handler in filter(is_json_handler, self.trace_handlers):
+            names += [handler.remote_file_name, handler.merged_trace_remote_file_name]
+        return [name for name in names if name and is_url(name)]
+
+    @property
+    def resumption_batch_idx(self) -> int:
+        """Where this epoch was resumed; 0 in any other epoch."""
+        return self._recorder.call.current.first_batch if self._recorder.call else 0
+
+    def bind_to_state(self, state: Any) -> None:
+        from .hosts.composer import Binding
+
+        # The State does not lead to the Trainer, which is in the middle of its constructor.
+        frame: Any = sys._getframe(1)
+        while frame and not (
+            hasattr(owner := frame.f_locals.get("self"), "fit") and owner.__dict__.get("state") is state
+        ):
+            frame = frame.f_back
+        self.state = state
+        if frame:
+            self._composer = Binding(self._recorder, owner, self._engine_markers)
+        else:
+            self._recorder.faults.warn(
+                "binding", "nothing is timed: pass the profiler as Trainer(profiler=...)."
+            )
+
+    def __deepcopy__(self, memo: object) -> "Profiler":
+        return self  # a Composer model leads here through its logger, and algorithms copy models
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Profiler, ()  # in another process it is attached to nothing, so its markers do nothing
+
+
+def _summary(recorder: Recorder) -> Summary:
+    if recorder.attempt:
+        with recorder.faults.guard("the record writer"):
+            recorder.journal.flush()
+    return summarize(recorder.attempt)
+
+
+def _print_closing_words(recorder: Recorder, call: Call, saved_cycles: int) -> None:
+    attempt = recorder.attempt
+    assert attempt
+    is_small = recorder.journal.row_count <= _MOST_ROWS_READ_AT_THE_END and not attempt.header.resumed
+    findings = _summary(recorder).to_dict()["findings"] if is_small else []
+    streams = {
+        name: (call.steps[name], [time / 1e9 for time in totals]) for name, totals in call.totals.items()
+    }
+    traces = attempt.shown(recorder.exporter.trace_folder)
+    print(closing_words(streams, findings, saved_cycles, attempt.shown_folder, traces), flush=True)
+
+
+def _gzipped(name: str) -> str:
+    return name if name.endswith(".gz") else f"{name}.gz"
+
+
+def _checked_schedule(schedule: Any) -> Schedule:
+    if not callable(schedule) or getattr(schedule, "__name__", "") == "cyclic_schedule":
+        raise ValueError(
+            f"schedule must be a function of the state, such as cyclic_schedule(), not {schedule!r}"
+        )
+    return schedule
+
+
+def _checked_handlers(handlers: Any) -> list[Any]:
+    listed = list(handlers) if isinstance(handlers, list | tuple) else [] if handlers is None else [handlers]
+    for handler in listed:
+        if isinstance(handler, type) or not hasattr(handler, "process_duration_event"):
+            raise ValueError(f"trace_handlers must be TraceHandler instances, not {handler!r}")
+    return listed
+
+
+def _check_memory_timeline(name: str, torch: TorchSettings) -> None:
+    if not name.endswith(".html"):
+        raise ValueError(f"torch_prof_memory_filename must end in .html, not {name!r}")
+    if not (torch.enabled and torch.with_stack and torch.record_shapes and torch.profile_memory):
+        raise ValueError(
+            "torch_prof_memory_filename needs torch.profiler with torch_prof_with_stack, "
+            "torch_prof_record_shapes and torch_prof_profile_memory"
+        )
+
+
+def _set_of(argument: str, values: Any, kind: type, described: str) -> frozenset[Any] | None:
+    if values is None:
+        return None
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not all(isinstance(v, kind) and not isinstance(v, bool) and (kind is str or v >= 0) for v in listed):  # type: ignore[operator]
+        raise ValueError(f"{argument} must be a list of {described}, not {values!r}")
+    return frozenset(listed)

@@ -1,0 +1,72 @@
+"""The things that time is charged to: phases, callbacks, markers and the gaps between events."""
+
+import threading
+from collections import Counter
+
+from msgspec import Struct
+
+from ..faults import Faults
+from ..words import PHASES, storable
+
+MAX_NAMES = {"marker": 1_000, "callback": 10_000}
+MAX_NAME_LENGTH = 200
+
+
+class Account(Struct, gc=False, eq=False):
+    id: int
+    kind: str
+    name: str
+    event: str
+    phase: int
+    # Whether each call is kept in the record. A phase's time is kept per step.
+    has_row: bool = False
+    composer_name: str = ""
+    categories: tuple[str, ...] = ()
+
+
+PHASE = {name: Account(index, "phase", name, "", index) for index, name in enumerate(PHASES)}
+OTHER = PHASE["other"].phase
+STEP = Account(len(PHASES), "step", "step", "", OTHER)
+GARBAGE_COLLECTION = Account(len(PHASES) + 1, "gc", "garbage collection", "", OTHER, has_row=True)
+
+
+class Accounts:
+    def __init__(self, faults: Faults) -> None:
+        self.all = [*PHASE.values(), STEP, GARBAGE_COLLECTION]
+        self._faults = faults
+        self._known: dict[tuple[str, str, str], Account] = {}
+        self._sizes: Counter[str] = Counter()
+        self._lock = threading.RLock()
+
+    def get(self, kind: str, name: str, event: str = "", phase: str = "other") -> Account:
+        key = (kind, storable(name)[:MAX_NAME_LENGTH], storable(event)[:MAX_NAME_LENGTH])
+        with self._lock:
+            if key not in self._known and self._sizes[kind] >= (limit := MAX_NAMES.get(kind, 10_000)):
+                self._faults.warn(
+                    f"{kind} names", f"over {limit:,} {kind} names; further ones share one row."
+                )
+                key = (kind, f"(further {kind} names)", "")
+            if key not in self._known:
+                self._known[key] = Account(len(self.all), *key, PHASE[phase].phase, has_row=kind != "pass")
+                self.all.append(self._known[key])
+                self._sizes[kind] += 1
+            return self._known[key]
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+
+class InstanceNames:
+    """Tells objects of one name apart, in the order in which they are first seen: `Log`, `Log#2`."""
+
+    def __init__(self) -> None:
+        self._named: dict[int, tuple[object, str]] = {}
+        self._uses: Counter[str] = Counter()
+
+    def of(self, instance: object, name: str = "") -> str:
+        if id(instance) not in self._named:
+            name = name or type(instance).__name__
+            self._uses[name] += 1
+            numbered = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+            self._named[id(instance)] = (instance, numbered)  # held, or its id could be reused
+        return self._named[id(instance)][1]

@@ -1,0 +1,5 @@
+"""The one clock of all timings, in nanoseconds."""
+
+import time
+
+now = time.perf_counter_ns

@@ -1,0 +1,127 @@
+"""One cycle while it is being recorded: our marks, and the torch session that they are anchored in."""
+
+import math
+import threading
+import time
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from ..store.cycles import ANCHOR, Mark
+from ..words import PHASES, storable
+from . import clock
+from .accounts import Account
+from .timeline import Span
+from .torch_session import Anchor, TorchSession
+
+MAX_MARKS = 500_000
+
+
+class Cycle:
+    """Watches the timeline during its steps. Stamps taken outside torch are too loose for strict
+    nesting, so each span on the training thread is also a numbered span in torch's own trace."""
+
+    def __init__(self, owner: Any, reason: str) -> None:
+        self.owner = owner
+        self.reason = reason
+        self.session: TorchSession | None = None
+        self.is_recording = False
+        self.steps: list[int] = []
+        self.marks: list[Mark] = []
+        self.thread_names: dict[int, str] = {}
+        self.pause: Span | None = None
+        self._thread = threading.get_ident()
+        self._to_wall = time.time_ns() - clock.now()
+        self._open: dict[int, tuple[Mark, Any]] = {}
+        self._counters: list[tuple[Mark, dict[Any, Any]]] = []
+        self._step_marks_from = 0
+        self._anchor_numbers = count()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.marks) >= MAX_MARKS
+
+    def begin_step(self, number: int) -> None:
+        self.steps.append(number)
+        self._step_marks_from = len(self.marks)
+
+    def cancel_step(self) -> None:
+        self.steps.pop()
+        self.marks[self._step_marks_from :] = [
+            m for m in self.marks[self._step_marks_from :] if m.kind == "counter"
+        ]
+
+    def entered(self, span: Span) -> None:
+        account = span.account
+        if self.pause is None and account.kind != "gap":
+            span.anchor = self.open(account, span.start)
+            if account.kind == "pass":
+                self.pause = span
+
+    def left(self, span: Span) -> None:
+        if span.anchor is not None:
+            self.close(span.anchor, span.end)
+            span.anchor = None
+        if span is self.pause:
+            self.pause = None
+
+    def add(self, kind: str, name: str, at: int, categories: tuple[str, ...] = ()) -> Mark:
+        mark = Mark(
+            kind, name, at + self._to_wall, step=self.steps[-1] if self.steps else 0, categories=categories
+        )
+        if not self.is_full:
+            if threading.get_ident() != self._thread and kind != "counter":
+                mark.thread = threading.get_native_id()
+                self.thread_names[mark.thread] = storable(threading.current_thread().name)
+            self.marks.append(mark)
+        return mark
+
+    def open(self, account: Account, at: int) -> Mark:
+        name = f"{account.name}.{account.event}" if account.event else account.name
+        mark = self.add(account.kind, name, at, account.categories)
+        if account.kind == "callback":
+            mark.phase, mark.composer_name = PHASES[account.phase], account.composer_name
+        anchor = None
+        if self.session and not mark.thread and account.kind not in ("event", "gc") and not self.is_full:
+            mark.anchor = next(self._anchor_numbers)
+            anchor = Anchor(f"{ANCHOR}{mark.anchor}")
+            anchor.__enter__()
+        self._open[id(mark)] = (mark, anchor)
+        return mark
+
+    def close(self, mark: Mark, at: int) -> None:
+        if (opened := self._open.pop(id(mark), None)) is not None:
+            mark.end = at + self._to_wall
+            if opened[1] is not None:
+                opened[1].__exit__(None, None, None)
+
+    def add_counter(self, name: str, values: dict[Any, Any], categories: tuple[str, ...]) -> None:
+        if not self.is_full:
+            self._counters.append((self.add("counter", name, clock.now(), categories), values))
+
+    def stop_session(self) -> TorchSession | None:
+        session, self.session = self.session, None
+        for key, (mark, anchor) in reversed(list(self._open.items())):
+            if anchor is not None:  # one that outlives its session points into freed memory
+                anchor.__exit__(None, None, None)
+                self._open[key] = (mark, None)
+        if session:
+            session.stop()
+        return session
+
+    def end_marks(self, at: int) -> list[Mark]:
+        """The marks, with the open ones cut off. Tensors are read only now, since reading one waits for the GPU."""
+        for mark, _ in list(self._open.values()):
+            self.close(mark, max(at, mark.start - self._to_wall))
+        for mark, values in self._counters:
+            mark.values = finite_numbers(values)
+        return [mark for mark in self.marks if mark.kind != "counter" or mark.values]
+
+
+def finite_numbers(values: dict[Any, Any]) -> dict[str, float]:
+    numbers = {}
+    for key, value in values.items():
+        with suppress(Exception):
+            if math.isfinite(number := float(value)):
+                numbers[storable(key)] = number
+    return numbers

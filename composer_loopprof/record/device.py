@@ -1,0 +1,86 @@
+"""Device time. The host runs ahead of a GPU, so its timers blame whichever phase happens to wait.
+
+A CUDA event goes into the stream at each change of phase. The time between two of them is what the
+GPU spent on that phase's work, or waiting for it. They are read later, and only once they are done.
+"""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from ..faults import Faults
+from ..words import PHASES
+from .timeline import Span, Timeline
+
+MAX_PENDING_EVENTS = 20_000
+
+Ledger = list[int]
+
+
+class DeviceClock:
+    def __init__(
+        self, device: int, timeline: Timeline, finished: deque[tuple[int, list[float]]], faults: Faults
+    ) -> None:
+        self._device, self._timeline, self._finished, self._faults = device, timeline, finished, faults
+        self._stream = torch.cuda.current_stream(device)
+        self._pool: list[Any] = []
+        # (event, ledger, phase) for the time from that event on, or (None, ledger, position) when a row is complete.
+        self._pending: deque[tuple[Any, Ledger, int]] = deque()
+        self._charged: tuple[Ledger | None, int] = (None, -1)
+        self._read: tuple[Any, Ledger, int] | None = None
+        self._seconds: dict[int, list[float]] = {}
+        self._is_on = True
+        timeline.watch(self)
+
+    def entered(self, span: Span) -> None:
+        top = self._timeline.top
+        ledger, phase = top.ledger, top.account.phase
+        if ledger is self._charged[0] and phase == self._charged[1]:
+            return
+        try:
+            if not torch.cuda.is_current_stream_capturing():
+                event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
+                event.record(self._stream)
+                self._pending.append((event, ledger, phase))
+                self._charged = (ledger, phase)
+                if len(self._pending) > MAX_PENDING_EVENTS:
+                    self._read_finished()
+        except Exception as error:
+            self._switch_off(error)
+
+    left = entered
+
+    def row_ended(self, ledger: Ledger, position: int) -> None:
+        if not self._is_on:
+            return
+        self._pending.append((None, ledger, position))
+        try:
+            if not torch.cuda.is_current_stream_capturing():
+                self._stream = torch.cuda.current_stream(self._device)
+                self._read_finished()
+        except Exception as error:
+            self._switch_off(error)
+
+    def _read_finished(self) -> None:
+        pending = self._pending
+        while pending and (pending[0][0] is None or pending[0][0].query()):
+            event, ledger, number = entry = pending.popleft()
+            if event is None:
+                if (seconds := self._seconds.pop(id(ledger), None)) and number >= 0:
+                    self._finished.append((number, seconds))
+                continue
+            if self._read:
+                earlier, earlier_ledger, phase = self._read
+                seconds = self._seconds.setdefault(id(earlier_ledger), [0.0] * len(PHASES))
+                seconds[phase] += max(0.0, earlier.elapsed_time(event) / 1000)
+                self._pool.append(earlier)
+            self._read = entry
+        if len(pending) > MAX_PENDING_EVENTS:
+            raise RuntimeError(f"the GPU is over {MAX_PENDING_EVENTS:,} events behind")
+
+    def _switch_off(self, error: Exception) -> None:
+        self._is_on = False
+        self._timeline.unwatch(self)
+        self._pending.clear()
+        self._faults.failed("the device clock", error, "Host times go on.")

@@ -1,0 +1,109 @@
+"""System counters: percentages, gigabytes (10^9 bytes) and megabytes (10^6) a second."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+import torch
+
+from ..faults import Faults
+from ..settings import SystemSettings
+
+Counters = dict[str, dict[str, float]]
+
+
+class SystemSampler:
+    def __init__(self, settings: SystemSettings, cuda_device: int | None, faults: Faults) -> None:
+        self._faults = faults
+        self._cuda_device = cuda_device
+        self._process = psutil.Process()
+        self._previous: dict[str, tuple[float, float]] = {}
+        self._lock = threading.Lock()
+        on_gpu = cuda_device is not None
+        wanted: list[tuple[str, bool, Callable[[], Counters]]] = [
+            ("CPU", settings.cpu, self._cpu),
+            ("memory", settings.memory, self._memory),
+            ("disk", settings.disk, self._disk),
+            ("network", settings.net, self._network),
+            ("GPU memory", on_gpu, self._gpu_memory),
+            ("GPU utilization", on_gpu, self._gpu_utilization),
+        ]
+        self._readers = {name: read for name, is_wanted, read in wanted if is_wanted}
+        self.sample()  # rates need a first reading
+
+    def sample(self) -> Counters:
+        counters: Counters = {}
+        with self._lock:
+            for name, read in list(self._readers.items()):
+                try:
+                    counters.update(read())
+                except Exception as error:
+                    del self._readers[name]
+                    self._faults.failed(f"reading the {name} counters", error, "The other counters go on.")
+        return {name: values for name, values in counters.items() if values}
+
+    def resident_bytes(self) -> int:
+        with suppress(Exception):
+            return self._process.memory_info().rss
+        return 0
+
+    def _rate(self, key: str, amount: float, elapsed: float, scale: float) -> dict[str, float]:
+        """The growth of `amount` over that of `elapsed`, since the last reading. Empty if there is none."""
+        amount_before, elapsed_before = self._previous.setdefault(key, (amount, elapsed))
+        if elapsed <= elapsed_before:
+            return {}
+        self._previous[key] = (amount, elapsed)
+        return {
+            key.partition(":")[2]: max(0.0, scale * (amount - amount_before) / (elapsed - elapsed_before))
+        }
+
+    def _cpu(self) -> Counters:
+        # Not psutil.cpu_percent(): its state is global, and the job's own monitors rely on it.
+        times = psutil.cpu_times()._asdict()
+        total = sum(times.values()) - times.get("guest", 0) - times.get("guest_nice", 0)
+        busy = total - times["idle"] - times.get("iowait", 0)
+        return {
+            "cpu": self._rate("node:cpu_percent", busy, total, 100),
+            "cpu/process": self._rate("process:cpu_percent", time.process_time(), time.monotonic(), 100),
+        }
+
+    def _memory(self) -> Counters:
+        memory, swap = psutil.virtual_memory(), psutil.swap_memory()
+        return {
+            "memory/process": {"rss_gb": self._process.memory_info().rss / 1e9},
+            "memory/virtual": {"used_gb": memory.used / 1e9, "available_gb": memory.available / 1e9},
+            "memory/swap": {"used_gb": swap.used / 1e9, "free_gb": swap.free / 1e9},
+        }
+
+    def _megabytes_per_s(self, **totals: int) -> dict[str, float]:
+        now, rates = time.monotonic(), {}
+        for name, total in totals.items():
+            rates.update(self._rate(f":{name}_mb_per_s", total, now, 1e-6))
+        return rates
+
+    def _disk(self) -> Counters:
+        disk = psutil.disk_io_counters()
+        return {"disk": self._megabytes_per_s(read=disk.read_bytes, write=disk.write_bytes)} if disk else {}
+
+    def _network(self) -> Counters:
+        network = psutil.net_io_counters()
+        return {"network": self._megabytes_per_s(sent=network.bytes_sent, recv=network.bytes_recv)}
+
+    def _gpu_memory(self) -> Counters:
+        # The allocator's own books: no call to CUDA, so safe during another thread's graph capture.
+        books = torch.cuda.memory_stats_as_nested_dict(self._cuda_device)
+        return {
+            "memory/cuda": {
+                f"{kind}_gb": books[f"{kind}_bytes"]["all"]["current"] / 1e9
+                for kind in ("allocated", "reserved")
+            }
+        }
+
+    def _gpu_utilization(self) -> Counters:
+        try:
+            return {"gpu": {"utilization_percent": torch.cuda.utilization(self._cuda_device)}}
+        except ImportError:  # NVML is optional
+            del self._readers["GPU utilization"]
+            return {}

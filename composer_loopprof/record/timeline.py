@@ -1,0 +1,130 @@
+"""Self time. Each moment belongs to the open span that was entered last, and so to exactly one phase.
+
+This is the hot path: it reads the clock and adds integers, and cannot raise.
+"""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from ..words import PHASES
+from . import clock
+from .accounts import PHASE, Account
+
+OPEN = -1
+MAX_SPANS_PER_ROW = 10_000
+
+
+class Span(Struct, gc=False, eq=False):
+    account: Account
+    start: int
+    parent: Any = None
+    ledger: Any = None  # the phase totals that it is credited to when it ends
+    own: int = 0
+    end: int = OPEN
+    anchor: Any = None
+
+
+class Row(Struct, eq=False):
+    """One step of a stream, or its time between steps."""
+
+    stream: int
+    epoch: int
+    step: int
+    flags: int
+    start: int
+    phases: list[int]
+    spans: list[Span]
+    # Calls and time by account, of the spans past the limit.
+    overflow: dict[int, tuple[int, int]] | None = None
+
+    def add(self, span: Span) -> None:
+        if len(self.spans) < MAX_SPANS_PER_ROW:
+            self.spans.append(span)
+        elif span.account.has_row:
+            self.overflow = overflow = self.overflow or {}
+            calls, time = overflow.get(span.account.id, (0, 0))
+            overflow[span.account.id] = (calls + 1, time + span.own)
+
+
+def no_time() -> list[int]:
+    return [0] * len(PHASES)
+
+
+class Watcher(Protocol):
+    def entered(self, span: Span) -> None: ...
+    def left(self, span: Span) -> None: ...
+
+
+class Timeline:
+    __slots__ = ("clock", "row", "since", "thread", "top", "watchers")
+
+    def __init__(self) -> None:
+        self.reset(thread=None)
+
+    def reset(self, thread: int | None) -> None:
+        self.clock = clock.now
+        self.thread = thread  # the training thread; None while nothing is recorded
+        self.since = self.clock()
+        self.row = Row(0, 0, 0, 0, self.since, no_time(), [])
+        self.top = Span(PHASE["other"], self.since)
+        self.watchers: tuple[Watcher, ...] = ()
+
+    def enter(self, account: Account) -> Span:
+        now = self.clock()
+        top = self.top
+        top.own += now - self.since
+        self.since = now
+        self.top = span = Span(account, now, top, self.row.phases)
+        if self.watchers:
+            for watcher in self.watchers:
+                watcher.entered(span)
+        return span
+
+    def leave(self, span: Span) -> None:
+        """Spans may be left in any order, and more than once."""
+        if span.end != OPEN:
+            return
+        span.end = now = self.clock()
+        top = self.top
+        top.own += now - self.since
+        self.since = now
+        if top is span:
+            self.top = span.parent
+        else:
+            self._unlink(span)
+        span.ledger[span.account.phase] += span.own
+        spans = self.row.spans
+        if len(spans) < MAX_SPANS_PER_ROW:
+            spans.append(span)
+        else:
+            self.row.add(span)
+        if self.watchers:
+            for watcher in self.watchers:
+                watcher.left(span)
+
+    def leave_scope(self, root: Span, outer: Row) -> None:
+        """Ends a step's or a pass's span with all that is still open inside it."""
+        while self.top is not root and root.end == OPEN and self.top.parent is not None:
+            self.leave(self.top)
+        self.leave(root)
+        self.row = outer
+
+    def settle(self) -> None:
+        """Brings the innermost span's time up to now."""
+        now = self.clock()
+        self.top.own += now - self.since
+        self.since = now
+
+    def _unlink(self, span: Span) -> None:
+        child = self.top
+        while child is not None and child.parent is not span:
+            child = child.parent
+        if child is not None:
+            child.parent = span.parent
+
+    def watch(self, watcher: Watcher) -> None:
+        self.watchers = (*self.watchers, watcher)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self.watchers = tuple(other for other in self.watchers if other is not watcher)

@@ -1,0 +1,102 @@
+"""One torch.profiler session, started and stopped by us. torch's own schedule is never used: it segfaults."""
+
+import gc
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd import profiler as autograd_profiler
+from torch.profiler import ProfilerActivity
+
+from ..settings import TorchSettings
+
+# A tenth of the cost of the public one.
+Anchor = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
+
+_STEP_COUNTER = "ProfilerStep"
+
+
+def _step_counters() -> dict[str, int]:
+    return getattr(autograd_profiler.KinetoStepTracker, "_step_dict", {})
+
+
+def another_is_live() -> bool:
+    if torch.autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
+        return True
+    # One that is warming up sets no flag. The search is slow, so only when someone has made a session.
+    return _STEP_COUNTER in _step_counters() and any(
+        type(other) is autograd_profiler.profile
+        and getattr(other, "entered", False)
+        and not other.kineto_results
+        for other in gc.get_referrers(autograd_profiler.profile)
+    )
+
+
+def silence_in_forked_child() -> None:
+    """A loader's worker inherits a live session, and would record into memory for as long as it lives."""
+    if torch.autograd._profiler_enabled():
+        torch.autograd._enable_record_function(False)
+
+
+class TorchSession:
+    """Warms up on construction. Two sessions crash torch, so `give_way` is called before another one starts."""
+
+    def __init__(
+        self, settings: TorchSettings, cuda_device: int | None, give_way: Callable[[], None]
+    ) -> None:
+        self._cuda_device = cuda_device
+        self._is_started = False
+        was_counted = _STEP_COUNTER in _step_counters()
+        self._profile = torch.profiler.profile(
+            activities=[ProfilerActivity.CPU, *([] if cuda_device is None else [ProfilerActivity.CUDA])],
+            record_shapes=settings.record_shapes,
+            profile_memory=settings.profile_memory,
+            with_stack=settings.with_stack,
+            with_flops=settings.with_flops,
+        )
+        if not was_counted:
+            autograd_profiler.KinetoStepTracker.erase_step_count(_STEP_COUNTER)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about cycles of torch's schedule, which we do not use
+            self._profile.prepare_trace()
+
+        prepare = self._prepare = autograd_profiler._prepare_profiler
+        thread, pid = threading.get_ident(), os.getpid()
+
+        def prepare_after_we_stop(*args: Any, **kwargs: Any) -> Any:
+            if (threading.get_ident(), os.getpid()) == (thread, pid):
+                give_way()
+            return prepare(*args, **kwargs)
+
+        autograd_profiler._prepare_profiler = prepare_after_we_stop
+
+    def start(self) -> None:
+        self._is_started = True
+        self._profile.start_trace()
+
+    def stop(self) -> None:
+        autograd_profiler._prepare_profiler = self._prepare
+        if not self._is_started:  # the only way to release a session that has only warmed up
+            self.start()
+        # torch synchronizes the current device here, which has to be ours.
+        with torch.cuda.device(-1 if self._cuda_device is None else self._cuda_device):
+            self._profile.stop_trace()
+
+    def export(self, path: Path) -> None:
+        self._profile.export_chrome_trace(str(path))
+        with path.open("rb") as file:  # torch reports neither a missing folder nor a full disk
+            file.seek(max(0, path.stat().st_size - 16))
+            if not file.read().rstrip().endswith(b"}"):
+                raise OSError(f"torch wrote only a part of {path}")
+
+    def export_memory_timeline(self, path: Path) -> None:
+        if not hasattr(self._profile, "export_memory_timeline"):
+            raise NotImplementedError(f"torch {torch.__version__} no longer has export_memory_timeline")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            device = "cpu" if self._cuda_device is None else f"cuda:{self._cuda_device}"
+            self._profile.export_memory_timeline(str(path), device)

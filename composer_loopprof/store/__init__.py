@@ -1,0 +1,1 @@
+"""The run folder: its names, formats, writers and readers."""

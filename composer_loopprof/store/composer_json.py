@@ -1,0 +1,86 @@
+"""JSONTraceHandler's files: an array of begin and end events per cycle, and all of them merged."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from msgspec import structs
+
+from .assemble import Placed
+from .cycles import CycleJob
+from .names import Output, free_version, staged, versioned
+from .trace_file import Event, Trace, metadata, raw, write_events
+
+_OPEN, _CLOSE = b"[\n", b"\n]\n"
+_OUR_CATEGORIES = frozenset({"callback", "marker", "counter"})
+_DEVICE_TRACK_STRIDE = 100_000
+
+
+def write_cycle(path: Path, job: CycleJob, trace: Trace, placed: list[Placed]) -> None:
+    with staged(path) as temporary, temporary.open("wb") as file:
+        file.write(_OPEN)
+        write_events(file, _events(job, trace, placed))
+        file.write(_CLOSE)
+
+
+def _events(job: CycleJob, trace: Trace, placed: list[Placed]) -> Iterator[Event]:
+    rank, base = job.note.rank, trace.base_ns // 1000
+    yield metadata("process_name", rank, job.pid, name=f"Rank {rank} training loop process")
+    yield metadata("process_sort_index", rank, job.pid, sort_index=rank)
+    yield metadata("thread_name", rank, job.pid, name="Training Loop")
+    yield metadata("global_rank", rank, job.pid, value=rank)
+    # Composer's merge script shifts each rank by this. Ours are all on the wall clock already.
+    yield metadata("clock_sync_timestamp_us", rank, job.pid, value=0)
+    yield from sorted(_markers(job, placed, base), key=lambda event: event.start)
+    # Operators get tracks of their own: Composer's spans, such as event/batch, do not nest with them.
+    threads: dict[tuple[object, object], int] = {}
+    for event in trace.events:
+        if event.ph in ("X", "i") and event.cat not in _OUR_CATEGORIES:
+            if (track := (event.pid, event.tid)) not in threads:
+                threads[track] = job.pid + (len(threads) + 1) * _DEVICE_TRACK_STRIDE
+                place = "CPU thread" if event.pid == job.pid else f"device {event.pid} stream"
+                yield metadata("thread_name", rank, threads[track], name=f"{place} {event.tid}")
+            yield structs.replace(event, pid=rank, tid=threads[track], ts=event.start + base)
+
+
+def _markers(job: CycleJob, placed: list[Placed], base: int) -> Iterator[Event]:
+    """In order of time. The wall clock in microseconds leaves a double too few digits to sort by."""
+    edges = []
+    for mark, start, end in placed:
+        if mark.kind in ("callback", "marker", "event"):
+            edges += [(start, -end, "B", mark), (max(end, start + 0.001), -start - 1e18, "E", mark)]
+        elif mark.kind in ("instant", "counter"):
+            edges.append((start, 0.0, "i" if mark.kind == "instant" else "C", mark))
+    for time, _, ph, mark in sorted(edges, key=lambda edge: edge[:2]):
+        name, categories = mark.composer_name or mark.name, ",".join(mark.categories)
+        arguments = mark.values if ph == "C" else {"epoch": job.note.epoch, "batch": mark.step}
+        yield Event(
+            ph, name, categories, job.note.rank, mark.thread or job.pid, time + base,
+            s="p" if ph == "i" else None, args=raw(arguments),
+        )  # fmt: skip
+
+
+def add_to_merged(output: Output, cycle: Path, attempt_started: float) -> Path:
+    """Appends one cycle, so the work is linear. The ranks of a node take turns under a lock."""
+
+    def is_earlier_run(name: str) -> bool:
+        path = Path(output.folder, name)
+        return path.exists() and path.stat().st_mtime <= attempt_started
+
+    first = Path(output.folder, output.name)
+    first.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(first.with_name(f".{first.name}.lock")):
+        name = versioned(output.name, 1 if output.overwrite else free_version(output.name, is_earlier_run))
+        path = Path(output.folder, name)
+        continues = path.exists() and not is_earlier_run(name)
+        with staged(path) as temporary, cycle.open("rb") as source:
+            if continues:
+                path.replace(temporary)
+            with temporary.open("r+b" if continues else "wb") as merged:
+                if continues:
+                    merged.seek(-len(_CLOSE), 2)
+                    merged.write(b",\n")
+                    source.seek(len(_OPEN))
+                shutil.copyfileobj(source, merged)
+    return path

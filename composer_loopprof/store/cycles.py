@@ -1,0 +1,90 @@
+"""A cycle on its way to disk (a job), and what is remembered of it (a note)."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from .names import Output, staged
+
+# torch mangles unusual names, so inside its trace our spans go by number.
+ANCHOR = "loopprof#"
+
+
+class Mark(Struct, omit_defaults=True):
+    """A span, instant or counter of ours, in wall-clock nanoseconds."""
+
+    kind: str  # an account's kind, or event, instant or counter
+    name: str
+    start: int
+    end: int = 0
+    thread: int = 0  # 0 is the training thread
+    step: int = 0
+    phase: str = ""
+    anchor: int = -1
+    composer_name: str = ""
+    categories: tuple[str, ...] = ()
+    values: dict[str, float] = {}
+
+
+class CycleNote(Struct, kw_only=True):
+    stream: str
+    epoch: int
+    rank: int
+    steps: list[int]
+    partial: bool
+    reason: str
+    path: str = ""  # relative to the run folder, if inside it
+    digest: dict[str, Any] = {}
+
+
+class CycleJob(Struct, kw_only=True):
+    note: CycleNote
+    world_size: int
+    pid: int
+    training_thread: int
+    thread_names: dict[int, str]
+    marks: list[Mark]
+    has_export: bool
+    outputs: list[Output]
+    attempt_started: float  # by the file system's clock
+
+
+class JobFiles:
+    """The files of one job. They outlive a killed process, so that `report` can finish the trace."""
+
+    def __init__(self, job: Path) -> None:
+        self.job = job
+        self.export = job.with_suffix(".export")
+        self.memory = job.with_suffix(".memory.json")
+        self.lock = job.with_suffix(".lock")
+        self.abandoned = job.with_suffix(".abandoned")  # its process lives on, and has given up on it
+        self.run_folder = job.parents[2]
+        self.notes = job.parents[1] / Path(job.stem).with_suffix(".cycles")
+
+    def write(self, job: CycleJob) -> None:
+        with staged(self.job) as temporary:
+            temporary.write_bytes(msgspec.msgpack.encode(job))
+
+    def read(self) -> CycleJob:
+        return msgspec.msgpack.decode(self.job.read_bytes(), type=CycleJob)
+
+    def remove(self) -> None:
+        for path in (self.job, self.export, self.memory, self.abandoned, self.lock):
+            path.unlink(missing_ok=True)
+
+
+class Request(Struct):
+    """To the helper: finish this job, and treat these paths as taken."""
+
+    job: str
+    taken: list[str] = []
+
+
+class Reply(Struct):
+    """From the helper: the path of each of the job's outputs (None if not made), or why it failed."""
+
+    paths: list[str | None] = []
+    storage_error: str = ""
+    error: str = ""

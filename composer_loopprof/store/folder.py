@@ -1,0 +1,68 @@
+"""A run folder, local or remote, opened for reading."""
+
+import tempfile
+from pathlib import Path
+
+from .cycles import CycleNote
+from .names import RECORDS, is_url
+from .reader import Record, read_notes, read_record
+from .remote import RemoteFolder, check_url
+from .runs import AttemptFile, Run, find_runs
+
+
+class RunFolder:
+    """Raises ValueError if there is no run to read. Damage that leaves something to read is in `damage`."""
+
+    def __init__(self, location: str, local: Path | None = None, only_rank: int | None = None) -> None:
+        self.location = location
+        self.is_remote = is_url(location)
+        self.damage: list[str] = []
+        self.path = local or (self._download() if self.is_remote else Path(location).expanduser())
+        if not self.path.is_dir():
+            raise ValueError(f"{location} {'is not a folder' if self.path.exists() else 'does not exist'}")
+        self.runs = find_runs(self.path, self._note_damage, only_rank)
+        if not self.runs:
+            raise ValueError(
+                self.damage[0] if self.damage else f"{location} holds no run record{self._hint()}"
+            )
+
+    def _download(self) -> Path:
+        check_url("the folder", self.location)
+        self._copy = tempfile.TemporaryDirectory(prefix="loopprof-")
+        try:
+            RemoteFolder(self.location, Path(self._copy.name)).download_records()
+        except FileNotFoundError:
+            raise ValueError(f"{self.location} holds no run record") from None
+        except Exception as error:  # each file system has its own
+            raise ValueError(f"{self.location} cannot be read: {error}") from None
+        return Path(self._copy.name)
+
+    def _hint(self) -> str:
+        nearby = [*self.path.absolute().parents[:2], *sorted(self.path.glob("*/"))]
+        found = next((folder for folder in nearby if any((folder / RECORDS).glob("*.record"))), None)
+        return f"; did you mean {found}?" if found else ""
+
+    def _note_damage(self, line: str) -> None:
+        if line not in self.damage:
+            self.damage.append(line)
+
+    def run(self, number: int | None = None) -> Run:
+        """Counted from 1, oldest first. The default is the newest."""
+        if number is not None and not 1 <= number <= len(self.runs):
+            raise ValueError(f"{self.location} has no run {number}; its newest is run {len(self.runs)}")
+        return self.runs[-1 if number is None else number - 1]
+
+    def record(self, attempts: list[AttemptFile]) -> Record:
+        return read_record(attempts, self._note_damage)
+
+    def notes(self, run: Run) -> list[CycleNote]:
+        return [
+            note for attempts in run.by_rank().values() for note in read_notes(attempts, self._note_damage)
+        ]
+
+    def locate(self, note: CycleNote) -> str | None:
+        """Where a cycle's trace is; None if it has been removed."""
+        if self.is_remote and not Path(note.path).is_absolute():
+            return f"{self.location.rstrip('/')}/{note.path}"
+        path = (self.path / note.path).absolute()
+        return str(path) if path.exists() else None

@@ -1,0 +1,67 @@
+"""The container of the run record: a versioned, append-only file of compressed frames."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+FORMAT = 1
+_MAGIC = b"LOOPPROF"
+_PREAMBLE = struct.Struct("<8sI")
+# The length twice, once inverted, tells a damaged length from a frame that a kill cut short.
+_LENGTH = struct.Struct("<II")
+_ALL_BITS = 0xFFFFFFFF
+
+T = TypeVar("T")
+
+
+class DamagedFile(ValueError):
+    pass
+
+
+class NewerFormat(ValueError):
+    pass
+
+
+def _frame(content: object) -> bytes:
+    packed = zlib.compress(msgspec.msgpack.encode(content))
+    return _LENGTH.pack(len(packed), len(packed) ^ _ALL_BITS) + packed
+
+
+def create(path: Path, first: object) -> None:
+    with path.open("xb") as file:
+        file.write(_PREAMBLE.pack(_MAGIC, FORMAT) + _frame(first))
+
+
+def append(path: Path, content: object) -> None:
+    # Opened each time: closing is what shows the bytes to other NFS clients, and a removal is noticed.
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)), "wb") as file:
+        file.write(_frame(content))
+
+
+def read(path: Path, content: type[T]) -> Iterator[T]:
+    """Each whole frame. A torn tail ends the file quietly; other damage raises after the good frames."""
+    decoder = msgspec.msgpack.Decoder(content)
+    with path.open("rb") as file:
+        preamble = file.read(_PREAMBLE.size)
+        if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
+            raise DamagedFile(f"{path} is damaged: it does not start like a run record")
+        if (version := _PREAMBLE.unpack(preamble)[1]) > FORMAT:
+            raise NewerFormat(
+                f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade composer_loopprof"
+            )
+        while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
+            damage = f"{path} is damaged after byte {file.tell() - _LENGTH.size}"
+            length, inverted = _LENGTH.unpack(prefix)
+            if length ^ inverted != _ALL_BITS:
+                raise DamagedFile(damage)
+            if len(packed := file.read(length)) < length:
+                return
+            try:
+                yield decoder.decode(zlib.decompress(packed))
+            except (zlib.error, msgspec.DecodeError):
+                raise DamagedFile(damage) from None

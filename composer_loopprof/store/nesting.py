@@ -1,0 +1,91 @@
+"""Making every track strictly nested. Perfetto drops spans that overlap in any other way."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from .trace_file import Event, metadata
+
+SIDE_TRACK_STRIDE = 10_000_000  # above any thread id
+_FRAME = "python_function"
+# Of two spans that cross, the one that ranks lower moves to a side track.
+_RANK = {"marker": 0, "gpu_user_annotation": 0, "user_annotation": 1}
+
+
+def tracks(events: Iterable[Event]) -> dict[tuple[int | str | None, int | str | None], list[Event]]:
+    """The spans of each thread, parents before their children."""
+    spans = defaultdict(list)
+    for event in events:
+        if event.ph == "X":
+            spans[event.pid, event.tid].append(event)
+    for track in spans.values():
+        track.sort(key=lambda event: (event.ts, -(event.dur or 0.0)))
+    return spans
+
+
+def with_ancestors(track: Iterable[Event]) -> Iterator[tuple[Event, list[Event]]]:
+    """Each span of a sorted track with the spans around it, outermost first."""
+    stack: list[Event] = []
+    for event in track:
+        while stack and stack[-1].end <= event.start:
+            stack.pop()
+        yield event, stack
+        stack.append(event)
+
+
+def nest(events: list[Event]) -> None:
+    for (pid, tid), track in tracks(events).items():
+        side = 0
+        while isinstance(tid, int) and (track := _remove_crossings(track)):
+            side += 1
+            for event in track:
+                event.tid = tid + side * SIDE_TRACK_STRIDE
+            events.append(metadata("thread_name", pid, track[0].tid, name=f"thread {tid}, overlapping spans"))
+
+
+def _rank(event: Event) -> int:
+    return 3 if event.name.startswith("ProfilerStep#") else _RANK.get(event.cat or "", 2)
+
+
+def _remove_crossings(track: list[Event]) -> list[Event]:
+    """Trims the Python frames that cross a span, and returns the other spans that have to move."""
+    moved: list[Event] = []
+    stack: list[tuple[float, Event]] = []
+    for event, postpone in _in_order(track):
+        start, end = event.start, event.end
+        while stack and stack[-1][0] < end:
+            outer_end, outer = stack[-1]
+            if outer_end <= start:
+                stack.pop()
+            elif outer.cat == _FRAME:
+                stack.pop()
+                outer.place(outer.start, start)
+            elif event.cat == _FRAME and outer_end - start >= end - outer_end:
+                end = outer_end
+                event.place(start, end)
+            elif event.cat == _FRAME:
+                event.place(outer_end, end)
+                heapq.heappush(postpone, (outer_end, -end, id(event), event))
+                break
+            elif _rank(outer) < _rank(event):
+                moved.append(stack.pop()[1])
+            else:
+                moved.append(event)
+                break
+        else:
+            stack.append((end, event))
+    return sorted(moved, key=lambda event: (event.start, -event.end))
+
+
+_Postponed = list[tuple[float, float, int, Event]]
+
+
+def _in_order(track: list[Event]) -> Iterator[tuple[Event, _Postponed]]:
+    """The track's spans, merged with those that the caller pushes back with a later start."""
+    postponed: _Postponed = []
+    for event in track:
+        while postponed and postponed[0][:2] < (event.start, -event.end):
+            yield heapq.heappop(postponed)[3], postponed
+        yield event, postponed
+    while postponed:
+        yield heapq.heappop(postponed)[3], postponed

@@ -1,0 +1,104 @@
+"""One rank's record, with its attempts joined, as tables."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from . import frames
+from .cycles import CycleNote
+from .runs import AttemptFile
+from .schema import CALL, DEVICE, ROW, SAMPLE, AccountInfo, Chunk, Header, SlowStep, unpack
+
+_TABLES = {"rows": ROW, "calls": CALL, "device": DEVICE, "samples": SAMPLE}
+
+T = TypeVar("T")
+
+
+@dataclass
+class Record:
+    """Times count from the first attempt's start; accounts, streams and rows are numbered across attempts."""
+
+    header: Header
+    accounts: list[AccountInfo]
+    loaders: dict[str, dict[str, Any]]  # by stream, in the order of the streams' ids
+    rows: np.ndarray
+    calls: np.ndarray
+    device: np.ndarray
+    samples: np.ndarray
+    # The first row of each attempt.
+    attempt_starts: list[int]
+    slow_steps: list[SlowStep] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> Record:
+    buffers = {name: bytearray() for name in _TABLES}
+    accounts: dict[AccountInfo, int] = {}
+    loaders: dict[str, dict[str, Any]] = {}
+    slow_steps, warnings, attempt_starts = [], [], []
+    for attempt in attempts:
+        offsets = {name: len(buffer) for name, buffer in buffers.items()}
+        first_row = offsets["rows"] // ROW.itemsize
+        attempt_starts.append(first_row)
+        account_ids: list[int] = []
+        stream_ids: list[int] = []
+        for chunk in _frames(attempt.path, Chunk, on_damage):
+            account_ids += [accounts.setdefault(account, len(accounts)) for account in chunk.accounts]
+            for stream in chunk.streams:
+                loaders[stream.name] = stream.loader
+                stream_ids.append(list(loaders).index(stream.name))
+            for name, dtype in _TABLES.items():
+                if packed := getattr(chunk, name):
+                    buffers[name] += unpack(packed, dtype)
+            for step in chunk.slow_steps:
+                spans = [(account_ids[account], start, length) for account, start, length in step.spans]
+                slow_steps.append(SlowStep(first_row + step.row, spans))
+            warnings += chunk.warnings
+        delay = attempt.header.started - attempts[0].header.started
+        _renumber(buffers, offsets, account_ids, stream_ids, first_row, delay)
+    tables = {name: np.frombuffer(buffers[name], dtype) for name, dtype in _TABLES.items()}
+    return Record(
+        attempts[-1].header,
+        list(accounts),
+        loaders,
+        **tables,
+        attempt_starts=attempt_starts,
+        slow_steps=slow_steps,
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _renumber(
+    buffers: dict[str, bytearray],
+    offsets: dict[str, int],
+    account_ids: list[int],
+    stream_ids: list[int],
+    first_row: int,
+    delay: float,
+) -> None:
+    rows, calls, device, samples = (
+        np.frombuffer(buffers[name], dtype, offset=offsets[name]) for name, dtype in _TABLES.items()
+    )
+    rows["stream"] = np.array(stream_ids, np.uint16)[rows["stream"]]
+    rows["start"] += delay
+    if account_ids != list(range(len(account_ids))):
+        calls["account"] = np.array(account_ids, np.uint16)[calls["account"]]
+    device["row"] += first_row
+    samples["time"] += delay
+
+
+def read_notes(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> list[CycleNote]:
+    paths = [attempt.path.with_suffix(".cycles") for attempt in attempts]
+    return [note for path in paths if path.exists() for note in _frames(path, CycleNote, on_damage)]
+
+
+def _frames(path: Path, content: type[T], on_damage: Callable[[str], None]) -> Iterator[T]:
+    try:
+        yield from frames.read(path, content)
+    except frames.DamagedFile as error:
+        on_damage(str(error))
+    except OSError as error:
+        on_damage(f"{path} cannot be read: {error.strerror}")

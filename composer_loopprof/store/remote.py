@@ -1,0 +1,45 @@
+"""A run folder that is an fsspec URL. It is written and read through a local copy."""
+
+from pathlib import Path
+from typing import Any
+
+from .names import RECORDS, is_url
+
+
+def check_url(argument: str, folder: object) -> None:
+    if is_url(folder):
+        import fsspec
+
+        try:
+            fsspec.get_filesystem_class(str(folder).partition("://")[0].rpartition("::")[2])
+        except (ImportError, ValueError) as error:
+            raise ValueError(f"{argument} {folder} cannot be used: {error}") from None
+
+
+class RemoteFolder:
+    def __init__(self, url: str, local: Path) -> None:
+        import fsspec  # slow to import, and seldom needed
+
+        self.url = url.rstrip("/")
+        self.local = local
+        self._files: Any
+        self._files, self._root = fsspec.core.url_to_fs(self.url)
+
+    def _remote(self, path: Path) -> str:
+        return f"{self._root}/{path.relative_to(self.local).as_posix()}"
+
+    def has(self, path: Path) -> bool:
+        self._files.invalidate_cache()
+        return bool(self._files.exists(self._remote(path)))
+
+    def upload(self, path: Path) -> None:
+        if "file" in self._files.protocol:
+            self._files.makedirs(self._remote(path.parent), exist_ok=True)
+        self._files.put_file(str(path), self._remote(path))
+
+    def download_records(self) -> None:
+        (self.local / RECORDS).mkdir()
+        self._files.invalidate_cache()
+        for name in self._files.ls(f"{self._root}/{RECORDS}", detail=False):
+            if name.endswith((".record", ".cycles")):
+                self._files.get_file(name, str(self.local / RECORDS / Path(name).name))

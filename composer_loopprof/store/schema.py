@@ -1,0 +1,113 @@
+"""What the frames of a run record hold. Add fields with defaults; anything else is a new format."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from ..words import PHASES
+
+# Row flags.
+BETWEEN_STEPS = 1
+TRACED = 2
+FIRST_IN_PASS = 4
+
+# One step, or the time between two steps. Its `calls` entries follow those of the row before.
+ROW = np.dtype(
+    [
+        ("stream", "<u2"),
+        ("flags", "u1"),
+        ("spans", "<u4"),
+        ("calls", "<u4"),
+        ("epoch", "<i4"),
+        ("step", "<i8"),
+        ("start", "<f8"),
+        ("phases", "<f4", len(PHASES)),
+    ]
+)
+# `count` calls of similar length that took `seconds` together.
+CALL = np.dtype([("account", "<u2"), ("count", "<u4"), ("seconds", "<f4")])
+DEVICE = np.dtype([("row", "<i8"), ("phases", "<f4", len(PHASES))])
+SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
+
+# A sample's counter is an index into this, so it only grows at the end.
+COUNTERS = (
+    ("cpu", "cpu_percent"),
+    ("cpu/process", "cpu_percent"),
+    ("memory/process", "rss_gb"),
+    ("memory/virtual", "used_gb"),
+    ("memory/virtual", "available_gb"),
+    ("memory/swap", "used_gb"),
+    ("memory/swap", "free_gb"),
+    ("disk", "read_mb_per_s"),
+    ("disk", "write_mb_per_s"),
+    ("network", "sent_mb_per_s"),
+    ("network", "recv_mb_per_s"),
+    ("memory/cuda", "allocated_gb"),
+    ("memory/cuda", "reserved_gb"),
+    ("gpu", "utilization_percent"),
+)
+
+
+class Header(Struct, kw_only=True):
+    """One attempt of one rank."""
+
+    run_name: str
+    host: str
+    rank: int
+    world_size: int
+    node: str
+    pid: int
+    launch: str  # equal on ranks that were started together
+    started: float
+    resumed: bool
+    machine: dict[str, Any]
+    span_cost_s: float
+
+
+class AccountInfo(Struct, frozen=True, array_like=True):
+    """Something that time is charged to. Its id is its position among those of the file."""
+
+    kind: str  # phase, callback, marker, gap, gc, step or pass
+    name: str
+    event: str
+    phase: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} at {self.event}" if self.event else self.name
+
+
+class StreamInfo(Struct):
+    name: str
+    loader: dict[str, Any]
+
+
+class SlowStep(Struct):
+    """A step's whole span tree: (account, start from the step's, length), in seconds."""
+
+    row: int
+    spans: list[tuple[int, float, float]]
+
+
+class Chunk(Struct, omit_defaults=True):
+    """What is new since the last flush. The first chunk has only the header."""
+
+    header: Header | None = None
+    accounts: list[AccountInfo] = []
+    streams: list[StreamInfo] = []
+    rows: bytes = b""
+    calls: bytes = b""
+    device: bytes = b""
+    samples: bytes = b""
+    slow_steps: list[SlowStep] = []
+    warnings: list[str] = []
+
+
+def pack(table: np.ndarray) -> bytes:
+    """Byte columns in place of records: like bytes lie together and compress better."""
+    return table.view(np.uint8).reshape(len(table), table.itemsize).T.tobytes()
+
+
+def unpack(packed: bytes, dtype: np.dtype) -> bytes:
+    return np.frombuffer(packed, np.uint8).reshape(dtype.itemsize, -1).T.tobytes()

@@ -1,0 +1,83 @@
+"""A run's results, from a folder or from the profiler that is writing it."""
+
+import os
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from .analysis.digest import digest
+from .analysis.report import Report, empty_report, run_report, trace_report
+from .analysis.streams import Stream, streams_of
+from .finisher import finish_leftovers
+from .store import trace_file
+from .store.attempt import Attempt
+from .store.folder import RunFolder
+from .store.runs import Run
+from .views.text import render_text
+from .words import ranges
+
+
+class Summary:
+    """`str()` gives the text report, and `to_dict()` the JSON one."""
+
+    def __init__(self, report: Report, streams: list[Stream] | None = None) -> None:
+        self._report = report
+        self._streams = streams or []
+
+    def to_dict(self) -> Report:
+        return self._report
+
+    def __str__(self) -> str:
+        return render_text(self._report)
+
+    __repr__ = __str__
+
+
+def load(folder: str | os.PathLike[str], *, run: int | None = None, rank: int | None = None) -> Summary:
+    """Reads a run folder (a path or an fsspec URL) or one trace file. Raises ValueError if it cannot.
+
+    By default it shows the newest run, and the timings of its lowest rank.
+    """
+    location = os.fspath(folder)
+    if os.path.isfile(location):
+        return Summary(_trace_report(location))
+    opened = RunFolder(location)
+    chosen = opened.run(run)
+    opened.damage += finish_leftovers(opened.path, chosen)
+    return _summarize(opened, chosen, rank)
+
+
+def summarize(attempt: Attempt | None) -> Summary:
+    if attempt is None:
+        return Summary(empty_report([]))
+    try:
+        opened = RunFolder(attempt.shown_folder, attempt.record.parents[1], only_rank=attempt.header.rank)
+        own = [
+            run
+            for run in opened.runs
+            if any(a.path == attempt.record for launch in run.launches for a in launch)
+        ]
+        if not own:
+            raise ValueError(f"{attempt.record} has been removed")
+    except ValueError as error:
+        return Summary(empty_report([str(error)]))
+    return _summarize(opened, own[0], attempt.header.rank)
+
+
+def _summarize(folder: RunFolder, run: Run, rank: int | None) -> Summary:
+    attempts = run.by_rank()
+    rank = min(attempts) if rank is None else rank
+    if rank not in attempts:
+        raise ValueError(f"the run has no record of rank {rank}; it has {ranges(attempts)}")
+    streams = streams_of(folder.record(attempts[rank]))
+    report = run_report(folder.runs, run, streams, rank, folder.notes(run), folder.locate)
+    report["damage"] = folder.damage
+    return Summary(report, streams)
+
+
+def _trace_report(path: str) -> Report:
+    try:
+        return trace_report(path, digest(trace_file.parse(Path(path).read_bytes())))
+    except (ValueError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise ValueError(f"{path} is neither a run folder nor a torch.profiler trace: {error}") from None

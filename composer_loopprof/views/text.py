@@ -1,0 +1,164 @@
+"""The text report: what matters first, in 100 columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..analysis.report import Report
+from ..words import counted, duration, ranges
+from .tables import bar, paragraph, percent, seconds, table
+
+_ROWS = 8
+
+
+def render_text(report: Report) -> str:
+    return "\n\n".join("\n".join(section) for section in _sections(report) if section)
+
+
+def _sections(report: Report) -> Iterator[list[str]]:
+    if trace := report.get("trace"):
+        yield paragraph(f"{trace['path']}: {counted(trace['steps'], 'step')}")
+        yield findings_section(report["findings"])
+        yield from _traced_work(trace)
+        return
+    if run := report["run"]:
+        yield _heading(run)
+    yield [
+        line
+        for text in (*report.get("damage", ()), *report["warnings"])
+        for line in paragraph(text, "! ", "  ")
+    ]
+    if not report["streams"]:
+        yield ["No step has been timed."]
+        return
+    yield findings_section(report["findings"])
+    for name, stream in report["streams"].items():
+        yield [*_stream_heading(name, stream), *_phases(stream)]
+        yield _calls("callback", stream["callbacks"], stream["wall_s"])
+        yield _calls("marker", stream["markers"], stream["wall_s"])
+        if stream["phases"].get("other", {}).get("share", 0) > 0.1:
+            yield _calls("other, between events", stream["between_events"], stream["wall_s"])
+        yield from _traced_work(stream)
+    yield _traces(report["traces"])
+    yield _overhead(report["overhead"])
+    if others := report["other_runs"]:
+        listed = "; ".join(f"{other['number']}: {other['name']}, {other['started']}" for other in others[-5:])
+        yield paragraph(f"This folder has {counted(len(others), 'other run')} (choose with --run). {listed}")
+
+
+def _heading(run: dict[str, Any]) -> list[str]:
+    facts = [run["host"], f"started {run['started']}", run["machine"].get("gpu")]
+    if run["world_size"] > 1:
+        facts.append(f"rank {run['rank']} of {run['world_size']}")
+    if run["attempts"] > 1:
+        facts.append(counted(run["attempts"], "attempt"))
+    return paragraph(f"Run {run['name']} ({', '.join(filter(None, facts))})")
+
+
+def findings_section(findings: list[dict[str, Any]]) -> list[str]:
+    lines = ["What to fix"] if findings else []
+    for number, finding in enumerate(findings, start=1):
+        lines += paragraph(f"{duration(finding['seconds'])}: {finding['evidence']}", f"{number:3}. ", "     ")
+        lines += paragraph(finding["advice"], "     -> ", "        ")
+    return lines
+
+
+def _stream_heading(name: str, stream: dict[str, Any]) -> list[str]:
+    text = f"{name}: {counted(stream['steps'], 'step')} in {duration(stream['wall_s'])}"
+    if stream["steps"]:
+        text += f", median step {duration(stream['step']['p50_s'])}"
+    if stream["traced_steps"]:
+        text += f" ({stream['traced_steps']:,} under torch.profiler)"
+    return paragraph(text)
+
+
+def _spread(row: dict[str, Any]) -> list[str]:
+    longest = "-" if row["max_s"] is None else f"{duration(row['max_s'])} ({row['max_step']})"
+    return [seconds(row["mean_s"]), seconds(row["p50_s"]), seconds(row["p95_s"]), longest]
+
+
+def _phases(stream: dict[str, Any]) -> list[str]:
+    waits = stream.get("data_wait")
+    rows = []
+    for name, row in sorted(stream["phases"].items(), key=lambda item: -item[1]["total_s"]):
+        device = [seconds(row["device"]["total_s"])] if waits else []
+        rows.append(
+            [name, duration(row["total_s"]), *device, percent(row["share"]), *_spread(row), bar(row["share"])]
+        )
+    header = [
+        "phase",
+        *(["host", "device"] if waits else ["total"]),
+        "share",
+        "mean",
+        "p50",
+        "p95",
+        "max (step)",
+        "",
+    ]
+    lines = table(header, rows, left=(0, len(header) - 1))
+    if waits:
+        lost, covered = duration(waits["lost_s"]), duration(waits["covered_s"])
+        lines.append(f"  Data wait: {lost} left the GPU idle; {covered} was covered by queued work.")
+    return lines
+
+
+def _calls(title: str, rows: list[dict[str, Any]], wall: float) -> list[str]:
+    shown = [row for row in rows[:_ROWS] if title == "marker" or row["total_s"] >= 0.001 * wall]
+    cells = [
+        [
+            f"{row['name']} at {row['event']}" if row.get("event") else row["name"],
+            duration(row["total_s"]),
+            percent(row["total_s"] / wall),
+            f"{row['count']:,}",
+            *(_spread(row) if row["count"] else ["not triggered", "", "", ""]),
+        ]
+        for row in shown
+    ]
+    lines = (
+        table([title, "total", "share", "calls", "mean", "p50", "p95", "max (step)"], cells) if shown else []
+    )
+    if shown and (rest := rows[len(shown) :]):
+        lines.append(f"  and {len(rest)} more, {duration(sum(row['total_s'] for row in rest))} together")
+    return lines
+
+
+def _traced_work(source: dict[str, Any]) -> Iterator[list[str]]:
+    if gpu := source["gpu"]:
+        whole = gpu["busy_s"] + gpu["copy_s"] + gpu["idle_s"]
+        text = (
+            f"GPU in traced steps: busy {duration(gpu['busy_s'])} ({gpu['busy_s'] / whole:.0%}), "
+            f"copying {duration(gpu['copy_s'])}, idle {duration(gpu['idle_s'])}; "
+            f"{counted(gpu['kernels'], 'kernel')} take {duration(gpu['kernel_s'])}."
+        )
+        if gpu["communication_kernels"]:
+            exposed = duration(gpu["exposed_communication_s"])
+            text += f" Communication takes {duration(gpu['communication_s'])}; {exposed} is not hidden by compute."
+        yield paragraph(text, "  ", "  ")
+    for title, rows in (("kernel", source["kernels"]), ("operator", source["operators"])):
+        cells = [[r["name"], r["phase"] or "-", duration(r["self_s"]), f"{r['count']:,}"] for r in rows[:5]]
+        if cells:
+            yield table([f"{title} (traced steps)", "phase", "self time", "calls"], cells, left=(0, 1))
+
+
+def _traces(traces: list[dict[str, Any]]) -> list[str]:
+    if not traces:
+        return []
+    rows = [
+        [t["stream"], t["rank"], ranges(t["steps"]) + (" (partial)" if t["partial"] else ""), t["path"]]
+        for t in traces[-5:]
+    ]
+    title = counted(len(traces), "trace") + (", the last 5:" if len(traces) > 5 else ":")
+    return [title, *table(["stream", "rank", "steps", "file"], rows, left=(0, 2, 3))]
+
+
+def _overhead(cost: dict[str, Any]) -> list[str]:
+    text = f"The profiler cost {duration(cost['total_s'])} ({percent(cost['share'] or 0)}): "
+    text += f"{duration(cost['saving_s'])} to start and save traces, "
+    if cost["traced_steps_s"] is not None:
+        text += f"{duration(cost['traced_steps_s'])} in slower traced steps, "
+    text += f"and about {duration(cost['timing_s'])} to time every step."
+    if slower := cost["slower_after_cycle"]:
+        text += (
+            f" Steps stayed {slower:.0%} slower after the first cycle. On a GPU that can be CUPTI staying attached: "
+            "try TEARDOWN_CUPTI=1 (not with CUDA graphs), or trace fewer ranks."
+        )
+    return paragraph(text)
