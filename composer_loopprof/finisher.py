@@ -50,7 +50,7 @@ def finish(files: JobFiles, job: CycleJob, taken: Collection[str] = ()) -> list[
             path = None
         paths.append(path)
     files.remove()
-    return [path and str(path) for path in paths]
+    return [str(path) if path else None for path in paths]
 
 
 def _destination(output: Output, taken: Collection[str]) -> Path:

@@ -2,15 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
 from .config.block import from_config, from_document
 from .config.document import read_file
 from .handlers import is_json_handler
+from .hosts.attach import attach
+from .hosts.plain import PlainLoop
+from .hosts.seams import Handle
 from .record.accounts import PHASE
 from .record.call import Call
 from .record.markers import DEFAULT_ACTIONS, INERT, Marker
@@ -24,6 +27,8 @@ from .views.closing import closing_words
 
 # Reading the record back for its findings takes memory, which a long run's process must not be asked for.
 _MOST_ROWS_READ_AT_THE_END = 20_000
+
+T = TypeVar("T")
 
 
 class Profiler:
@@ -102,7 +107,7 @@ class Profiler:
             _check_memory_timeline(name, torch_settings)
             outputs.append(Output("memory", trace_folder, name, remote_name, overwrite, keep))
 
-        self._settings = Settings(
+        self._settings: Settings = Settings(
             schedule=_checked_schedule(cyclic_schedule() if schedule is None else schedule),
             handlers=_checked_handlers(trace_handlers),
             folder=os.fspath(folder),
@@ -114,7 +119,8 @@ class Profiler:
             ),
             outputs=tuple(outputs),
         )
-        self._recorder = Recorder(self._settings, _print_closing_words)
+        self._recorder: Recorder = Recorder(self._settings, _print_closing_words)
+        self._plain_loop = PlainLoop(self._recorder, self)
         self._markers: dict[str, Marker] = {}
         self._engine_markers: dict[str, Any] = {}
         self._composer: Any = None
@@ -122,7 +128,7 @@ class Profiler:
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Profiler | None":
-        """Reads the file's `profiler:` block; None if that is empty. Overrides look like `profiler.folder=runs/a`."""
+        """Reads the file's `profiler:` block; None if that is empty. An override is `profiler.folder=a`."""
         return from_document(cls, read_file(path, overrides))
 
     @classmethod
@@ -179,6 +185,26 @@ class Profiler:
     def summary(self) -> Summary:
         """This rank's results so far. Print it, or take `to_dict()`."""
         return _summary(self._recorder)
+
+    def attach(
+        self, host: Any, stream: str | None = None, *, model: Any = None, optimizer: Any = None
+    ) -> Handle:
+        """Profiles a trainer, or times the phases of a model or an optimizer, until `remove()` is called.
+
+        `model` and `optimizer` are for hosts that do not know their own, such as an Ignite engine.
+        """
+        return attach(self._recorder, self, host, stream, model, optimizer)
+
+    def iterate(self, loader: Iterable[T], stream: str = "train") -> Iterator[T]:
+        """One epoch of a plain loop, inside `with profiler:`. Each batch is a step."""
+        return self._plain_loop.iterate(loader, stream)
+
+    def __enter__(self) -> "Profiler":
+        self._plain_loop.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._plain_loop.__exit__(*exception)
 
     # What Composer's Trainer and schedule use.
 

@@ -87,7 +87,7 @@ class Call:
         row.start = span.start
 
     def end_step(self, stream: Pass, *, is_complete: bool = True, has_batch: bool = True) -> None:
-        """A step without a batch (the loader ran out) or that an exception cut short counts as time between steps."""
+        """One that found the loader empty, or that an exception cut short, counts as time between steps."""
         row, span = stream.step, stream.step_span
         if row is None or span is None:
             return

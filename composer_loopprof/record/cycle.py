@@ -110,7 +110,7 @@ class Cycle:
         return session
 
     def end_marks(self, at: int) -> list[Mark]:
-        """The marks, with the open ones cut off. Tensors are read only now, since reading one waits for the GPU."""
+        """The marks, with the open ones cut off. Tensors are read only now: that waits for the GPU."""
         for mark, _ in list(self._open.values()):
             self.close(mark, max(at, mark.start - self._to_wall))
         for mark, values in self._counters:

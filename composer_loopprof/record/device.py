@@ -25,7 +25,7 @@ class DeviceClock:
         self._device, self._timeline, self._finished, self._faults = device, timeline, finished, faults
         self._stream = torch.cuda.current_stream(device)
         self._pool: list[Any] = []
-        # (event, ledger, phase) for the time from that event on, or (None, ledger, position) when a row is complete.
+        # (event, ledger, phase) for the time from that event on; (None, ledger, position) ends a row.
         self._pending: deque[tuple[Any, Ledger, int]] = deque()
         self._charged: tuple[Ledger | None, int] = (None, -1)
         self._read: tuple[Any, Ledger, int] | None = None

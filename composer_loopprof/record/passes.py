@@ -34,4 +34,5 @@ class Pass:
         wall = sum(self.totals)
         shares = sorted(zip(self.totals, PHASES, strict=True), reverse=True)
         phases = ", ".join(f"{phase} {time / wall:.0%}" for time, phase in shares if time >= 0.005 * wall > 0)
-        return f"{printable(self.name)} #{self.epoch}: {counted(self.steps, 'step')} in {duration(wall / 1e9)}; {phases}"
+        extent = f"{counted(self.steps, 'step')} in {duration(wall / 1e9)}"
+        return f"{printable(self.name)} #{self.epoch}: {extent}; {phases}"

@@ -89,6 +89,8 @@ class SystemSampler:
 
     def _network(self) -> Counters:
         network = psutil.net_io_counters()
+        if not network:
+            return {}
         return {"network": self._megabytes_per_s(sent=network.bytes_sent, recv=network.bytes_recv)}
 
     def _gpu_memory(self) -> Counters:

@@ -43,7 +43,7 @@ def silence_in_forked_child() -> None:
 
 
 class TorchSession:
-    """Warms up on construction. Two sessions crash torch, so `give_way` is called before another one starts."""
+    """Warms up on construction. Two sessions crash torch, so `give_way` is called before another starts."""
 
     def __init__(
         self, settings: TorchSettings, cuda_device: int | None, give_way: Callable[[], None]

@@ -52,7 +52,8 @@ def read(path: Path, content: type[T]) -> Iterator[T]:
             raise DamagedFile(f"{path} is damaged: it does not start like a run record")
         if (version := _PREAMBLE.unpack(preamble)[1]) > FORMAT:
             raise NewerFormat(
-                f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade composer_loopprof"
+                f"{path} has format {version}, and this release reads up to {FORMAT}; "
+                "upgrade composer_loopprof"
             )
         while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
             damage = f"{path} is damaged after byte {file.tell() - _LENGTH.size}"

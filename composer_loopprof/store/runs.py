@@ -102,7 +102,7 @@ def _launches(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:
 
 
 def _split(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:
-    """A rank that shows up again means a new launch. It began after the longest pause since that rank's last."""
+    """A rank that shows up again means a new launch, which began after the longest pause since its last."""
 
     def pause_before(index: int) -> float:
         return attempts[index].header.started - attempts[index - 1].header.started

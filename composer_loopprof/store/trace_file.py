@@ -85,7 +85,7 @@ def raw(arguments: dict[str, Any]) -> Raw:
     return Raw(msgspec.json.encode(arguments))
 
 
-def metadata(name: str, pid: int | str | None, tid: int | str | None, **arguments: Any) -> Event:
+def metadata(name: str, pid: int | str | None, tid: int | str | None, /, **arguments: Any) -> Event:
     return Event("M", name, pid=pid, tid=tid, ts=0.0, args=raw(arguments))
 
 

@@ -37,7 +37,7 @@ class Binding:
         self._close_handlers: Callable[[], object] = lambda: None
         self.plain_class = getattr(type(trainer), "_plain_class", type(trainer))
         trainer._loopprof = self
-        trainer.__class__ = _bracketed(self.plain_class)
+        trainer.__class__ = _bracketed(self.plain_class)  # type: ignore[arg-type]
 
     def marker(self, name: str, actions: Any, caller: FrameType) -> Any:
         """What Composer's engine asks for; None if the caller is a user."""
@@ -101,8 +101,10 @@ def _close(listeners: Any, state: Any, logger: Any) -> None:
 
 @functools.cache
 def _bracketed(plain: type) -> type:
-    """The Trainer's class, with its calls bracketed: Composer fires no event on an exception, nor after the
-    last evaluation. Wrapping on the instance would either keep it alive or lose it in `Trainer(...).fit()`."""
+    """The Trainer's class, with its calls bracketed: Composer fires no event on an exception.
+
+    Wrapping on the instance would either keep it alive or lose it in `Trainer(...).fit()`.
+    """
 
     def bracket(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(plain, name))

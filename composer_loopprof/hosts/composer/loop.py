@@ -188,7 +188,7 @@ class Loop:
         )
 
     def _batches(self, iterate: Callable[[Any], Iterator[Any]], trainer_mode: Any) -> Iterator[Any]:
-        """Stands in for the Trainer's generator, which fires BEFORE_DATALOADER, fetches and syncs the ranks."""
+        """Wraps the Trainer's generator, which fires BEFORE_DATALOADER, fetches and syncs the ranks."""
         mode, state = trainer_mode.value, self._state
         self._switch(None)
         stream = self._passes.get(mode)

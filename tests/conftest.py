@@ -1,0 +1,84 @@
+import logging
+import os
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+collect_ignore = [] if find_spec("composer") else ["under_composer"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Clock:
+    """The real clock, plus the delays that a test plants. Plant whole seconds, and noise will not matter."""
+
+    def __init__(self):
+        self._planted_ns = 0
+
+    def __call__(self):
+        return time.perf_counter_ns() + self._planted_ns
+
+    def advance(self, seconds):
+        self._planted_ns += round(seconds * 1e9)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    planted = Clock()
+    monkeypatch.setattr("composer_loopprof.record.clock.now", planted)
+    return planted
+
+
+@pytest.fixture
+def warned():
+    """The profiler's warnings, as they come."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("composer_loopprof")
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
+
+
+@pytest.fixture
+def loopprof(capsys):
+    """Runs the command in this process, and returns its status, stdout and stderr."""
+    from composer_loopprof.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def gpu_traces():
+    folder = os.environ.get("LOOPPROF_GPU_TRACES")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("LOOPPROF_GPU_TRACES does not name a folder of the public GPU traces")
+    return Path(folder)

@@ -1,0 +1,60 @@
+"""Other processes that tests start. Servers listen on loopback only."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_for(condition, seconds=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+@contextmanager
+def python(*arguments, env=(), **options):
+    """A Python process that can import the tests' modules, and is gone afterwards."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class TensorBoard:
+    def __init__(self, url):
+        self.url = url
+
+    def get(self, route, **query):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{route}?{urlencode(query)}") as reply:
+            return json.load(reply)
+
+
+@contextmanager
+def tensorboard(logdir):
+    # Unless told otherwise, it asks a cloud's metadata address for credentials.
+    options = ("--logdir", logdir, "--host=127.0.0.1", "--port=0", "--load_fast=false")
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        python("-m", "tensorboard.main", *options, env={"NO_GCE_CHECK": "true"}, stderr=log) as process,
+    ):
+        try:
+            found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", Path(log.name).read_text()))
+            yield TensorBoard(found[0])
+        finally:
+            process.terminate()
+            process.wait(30)
