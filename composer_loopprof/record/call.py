@@ -6,7 +6,7 @@ from typing import Any
 
 from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
-from .accounts import OTHER, STEP, Accounts
+from .accounts import OTHER, STEP, Account, Accounts
 from .device import DeviceClock
 from .journal import Journal
 from .passes import Pass
@@ -45,6 +45,10 @@ class Call:
     def name_first_stream(self, name: str, loader: dict[str, Any]) -> None:
         if self._outermost.gap.stream < 0:
             self._outermost.name, self._outermost.gap.stream = name, self._journal.stream_id(name, loader)
+
+    def expect(self, stream_name: str, account: Account) -> None:
+        """Gives a handler a row in the report even if it never runs."""
+        self._journal.expect(stream_name, account.id)
 
     def open_pass(
         self, name: str, epoch: int, state: Any, loader: dict[str, Any], first_step: int = 0

@@ -52,6 +52,8 @@ class Journal:
         self.device_rows: deque[tuple[int, list[float]]] = deque()
         self._rows: deque[Row] = deque()
         self._samples: deque[tuple[float, int, float]] = deque()
+        self._expected: set[tuple[int, int]] = set()
+        self._newly_expected: deque[tuple[int, int]] = deque()
         self._slowest: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._written_rows = self._written_accounts = self._written_streams = 0
         self._lock = threading.RLock()
@@ -62,6 +64,14 @@ class Journal:
         if info not in self.streams:
             self.streams.append(info)
         return self.streams.index(info)
+
+    def expect(self, stream: str, account: int) -> None:
+        names = [info.name for info in self.streams]
+        name = storable(stream)
+        pair = (names.index(name) if name in names else self.stream_id(name, {}), account)
+        if pair not in self._expected:
+            self._expected.add(pair)
+            self._newly_expected.append(pair)
 
     def add(self, row: Row) -> int:
         """Returns the row's position in the record, or -1 if it was dropped."""
@@ -87,7 +97,7 @@ class Journal:
                 self._lock.release()
 
     def _take_chunk(self) -> Chunk:
-        device = _drain(self.device_rows)
+        device, expected = _drain(self.device_rows), _drain(self._newly_expected)
         rows = _drain(self._rows)
         row_table, call_table = self._tables(rows)
         slow_steps = list(self._slow_steps(rows))
@@ -108,6 +118,7 @@ class Journal:
             samples=pack(np.array(_drain(self._samples), SAMPLE)),
             slow_steps=slow_steps,
             warnings=_drain(self._faults.unsaved),
+            expected=expected,
         )
 
     def _tables(self, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:

@@ -102,6 +102,8 @@ class Chunk(Struct, omit_defaults=True):
     samples: bytes = b""
     slow_steps: list[SlowStep] = []
     warnings: list[str] = []
+    # (stream, account) of the handlers that a host has, whether or not they ever run.
+    expected: list[tuple[int, int]] = []
 
 
 def pack(table: np.ndarray) -> bytes:
