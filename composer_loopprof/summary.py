@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from .analysis.digest import digest
+from .analysis.ranks import RankSteps
 from .analysis.report import Report, empty_report, run_report, trace_report
 from .analysis.streams import Stream, streams_of
 from .finisher import finish_leftovers
@@ -14,19 +15,26 @@ from .store import trace_file
 from .store.attempt import Attempt
 from .store.folder import RunFolder
 from .store.runs import Run
+from .views.csv import render_csv
 from .views.text import render_text
 from .words import ranges
 
 
 class Summary:
-    """`str()` gives the text report, and `to_dict()` the JSON one."""
+    """`str()` gives the text report, `to_dict()` the JSON one, and `to_csv()` the timings as a table."""
 
-    def __init__(self, report: Report, streams: list[Stream] | None = None) -> None:
+    def __init__(
+        self, report: Report, streams: list[Stream] | None = None, ranks: dict[str, RankSteps] | None = None
+    ) -> None:
         self._report = report
         self._streams = streams or []
+        self._ranks = ranks or {}
 
     def to_dict(self) -> Report:
         return self._report
+
+    def to_csv(self) -> str:
+        return render_csv(self._report)
 
     def __str__(self) -> str:
         return render_text(self._report)

@@ -2,15 +2,20 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ..views.json import render_json
 from .common import emit, tell, users_input
+
+if TYPE_CHECKING:
+    from ..summary import Summary
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "folder", metavar="FOLDER", help="a run folder (a path or an fsspec URL), or one trace file"
     )
-    parser.add_argument("--format", choices=("text", "json", "csv"), default="text")
+    parser.add_argument("--format", choices=("text", "json", "csv", "html"), default="text")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="write here, not to standard output"
     )
@@ -24,14 +29,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from ..summary import load
-    from ..views.csv import render_csv
-    from ..views.json import render_json
-    from ..views.text import render_text
 
     with users_input():
-        report = load(arguments.folder, run=arguments.run, rank=arguments.rank).to_dict()
+        summary = load(arguments.folder, run=arguments.run, rank=arguments.rank)
+    report = summary.to_dict()
     for line in report.get("damage", ()):
         tell(line)
-    render = {"text": render_text, "json": render_json, "csv": render_csv}[arguments.format]
-    emit(render(report), arguments.output)
+    emit(_render(summary, arguments.format), arguments.output)
     return 2 if report.get("damage") and not report["streams"] else 0
+
+
+def _render(summary: "Summary", format: str) -> str:
+    if format == "html":
+        from ..views.html import render_html
+
+        return render_html(summary.to_dict(), summary._streams, summary._ranks)
+    if format == "json":
+        return render_json(summary.to_dict())
+    return summary.to_csv().removesuffix("\n") if format == "csv" else str(summary)

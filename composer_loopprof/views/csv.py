@@ -21,7 +21,7 @@ def render_csv(report: Report) -> str:
     for name, stream in streams.items():
         for row in _rows(stream):
             writer.writerow({key: _as_text(value) for key, value in {**row, "stream": name}.items()})
-    return text.getvalue().removesuffix("\n")
+    return text.getvalue()
 
 
 def _rows(stream: dict[str, Any]) -> Iterator[dict[str, Any]]:
