@@ -23,6 +23,7 @@ from .engine_markers import EngineMarkers
 
 SEAMS = (
     "_iter_dataloader",
+    "_spin_dataloaders_to_cur_epoch",
     "_eval_train_metrics",
     "_compute_and_log_metrics",
     "_accumulate_time_across_ranks",
@@ -81,6 +82,7 @@ class Loop:
         trainer, state, timeline = self._trainer, self._state, self._timeline
         shadow(stack, trainer.engine, "run_event", self._run_event)
         shadow(stack, trainer, "_iter_dataloader", self._batches)
+        shadow(stack, trainer, "_spin_dataloaders_to_cur_epoch", timed, timeline, self._replay)
         shadow(stack, trainer, "_accumulate_time_across_ranks", self._count_samples)
         shadow(stack, trainer, "_eval_train_metrics", timed, timeline, PHASE["metrics"])
         shadow(stack, trainer, "_compute_and_log_metrics", self._compute_metrics)
