@@ -16,9 +16,9 @@ _BYTES = 256
 
 
 class SourceText(Dataset):
-    """Windows of the Python standard library's sources, which every machine has. Every tenth file validates.
+    """Windows of the text in `folder`, or of the standard library's sources, which every machine has.
 
-    Tokens are bytes, unless a Hugging Face tokenizer is given.
+    Every tenth file is for validation. Tokens are bytes, unless a Hugging Face tokenizer is given.
     """
 
     def __init__(
@@ -35,11 +35,10 @@ class SourceText(Dataset):
         for index, path in enumerate(files):
             if (index % 10 == 9) == validation and len(tokens) < samples * length:
                 content = path.read_bytes()
-                tokens += (
-                    tokenizer(content.decode(errors="replace"), verbose=False)["input_ids"]
-                    if tokenizer
-                    else content
-                )
+                if tokenizer is None:
+                    tokens += content
+                else:
+                    tokens += tokenizer(content.decode(errors="replace"), verbose=False)["input_ids"]
         samples = min(samples, len(tokens) // length)
         if not samples:
             raise ValueError(f"{root} has too little text in *.py and *.txt files")

@@ -2,20 +2,29 @@
 
 import inspect
 import os
+import reprlib
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from abc import ABCMeta
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from enum import EnumMeta
 from typing import Any
 
 from ..words import suggestion
 from .document import Document
 
-_SIMPLE = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "null"}
+_SCALARS = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "null"}
 
 
 def joined(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
+
+
+def check_keys(document: Document, path: str, keys: Iterable[Any], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise document.error(joined(path, key), f"unknown key; {suggestion(key, known)}")
 
 
 def check_arguments(
@@ -23,21 +32,29 @@ def check_arguments(
 ) -> None:
     """Keys in `also` are allowed, and left for the caller to check."""
     if not isinstance(block, Mapping):
-        raise document.error(path, f"expected indented `key: value` lines, not {block!r}")
+        raise wrong_value(document, path, "indented `key: value` lines", block)
     try:
-        parameters = inspect.signature(target).parameters
-    except (TypeError, ValueError):  # a builtin
+        parameters = parameters_of(target)
+    except ValueError:  # a builtin without a signature
         return
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    for key, value in block.items():
-        if key in also:
-            continue
-        if key not in parameters and not takes_any:
-            raise document.error(joined(path, key), f"unknown key; {suggestion(key, {*parameters, *also})}")
-        if key in parameters and (expected := _mismatch(value, _annotation(target, parameters[key]))):
-            raise document.error(
-                joined(path, key), f"expected {expected}, not {value!r}{_hint(value, expected)}"
-            )
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        check_keys(document, path, block, {*parameters, *also})
+    for key, parameter in parameters.items():
+        is_set = key in block and key not in also and block[key] is not parameter.default
+        if is_set and (expected := _mismatch(block[key], _annotation(target, parameter))):
+            raise wrong_value(document, joined(path, key), expected, block[key])
+
+
+def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    # A generic class's own signature can be that of __new__, which takes anything.
+    if inspect.isclass(target) and inspect.isfunction(target.__init__):
+        target = types.MethodType(target.__init__, target)
+    return dict(inspect.signature(target).parameters)
+
+
+def wrong_value(document: Document, path: str, expected: str, value: Any) -> ValueError:
+    hint = _hint(value, expected)
+    return document.error(path, f"expected {expected}, not {reprlib.repr(value)}{hint and f'; {hint}'}")
 
 
 def _annotation(target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
@@ -49,28 +66,34 @@ def _annotation(target: Callable[..., Any], parameter: inspect.Parameter) -> Any
     return annotation
 
 
-def _mismatch(value: Any, annotation: Any) -> str | None:
-    """What was expected, if the value does not fit. Only plain types are judged; objects are the target's to."""
+def _mismatch(value: Any, annotation: Any) -> str:
+    """What was expected, if the value surely does not fit. In any doubt the target is left to judge."""
+    if type(value) not in (*_SCALARS, list, dict) or (isinstance(value, dict) and "_target_" in value):
+        return ""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    kinds = typing.get_args(annotation) if is_union else (annotation,)
     expected = []
-    for kind in kinds:
-        if typing.get_origin(kind) is Sequence and (item := typing.get_args(kind)[0]) in _SIMPLE:
-            if all(_fits(member, item) for member in (value if isinstance(value, list) else [value])):
-                return None
-            expected.append(f"a list in which each is {_SIMPLE[item]}")
-        elif typing.get_origin(kind) is os.PathLike:
-            if isinstance(value, os.PathLike):
-                return None
-        elif (
-            kind not in tuple(_SIMPLE)
-            or _fits(value, kind)
-            or (isinstance(value, dict) and "_target_" in value)
-        ):
-            return None
-        else:
-            expected.append(_SIMPLE[kind])
-    return " or ".join(expected)
+    for kind in typing.get_args(annotation) if is_union else (annotation,):
+        origin, items = typing.get_origin(kind), typing.get_args(kind)
+        if origin is Sequence and items and _is_scalar(items[0]):
+            if all(_fits(member, items[0]) for member in (value if isinstance(value, list) else [value])):
+                return ""
+            expected.append(f"a list in which each is {_SCALARS[items[0]]}")
+        elif _is_scalar(kind):
+            if _fits(value, kind):
+                return ""
+            expected.append(_SCALARS[kind])
+        elif origin is not os.PathLike and (isinstance(value, list | dict) or not _is_object(kind)):
+            return ""
+    return "" if expected == ["null"] else " or ".join(expected)
+
+
+def _is_scalar(kind: Any) -> bool:
+    return isinstance(kind, type) and kind in _SCALARS
+
+
+def _is_object(kind: Any) -> bool:
+    """A class that no scalar is or stands for, such as Tensor."""
+    return isinstance(kind, type) and not isinstance(kind, ABCMeta | EnumMeta) and kind not in (object, Any)
 
 
 def _fits(value: Any, kind: type) -> bool:
@@ -78,10 +101,12 @@ def _fits(value: Any, kind: type) -> bool:
 
 
 def _hint(value: Any, expected: str) -> str:
-    if isinstance(value, str) and value.endswith((",", ";")):
-        return f"; remove the `{value[-1]}`"
     if expected.startswith("text") and value is not None:
-        return "; put quotes around it"
-    if isinstance(value, str) and (value.replace(".", "").isdigit() or value.lower() in ("true", "false")):
-        return "; remove the quotes"
-    return "; write null for none" if value == "None" else ""
+        return "put quotes around it"
+    if not isinstance(value, str):
+        return ""
+    if value.endswith((",", ";")):
+        return f"remove the `{value[-1]}`"
+    if value.replace(".", "").isdigit() or value.lower() in ("true", "false"):
+        return "remove the quotes"
+    return "write null for none" if value.lower() == "none" else ""

@@ -1,115 +1,55 @@
-"""A whole Composer job. Its top-level keys are the Trainer's arguments, and `_target_` builds objects."""
+"""A whole Composer job. Its top-level keys are the Trainer's arguments."""
 
-import functools
-import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 from composer import Trainer
+from composer.models import ComposerModel
 from composer.utils import reproducibility
 
 from ..profiler import Profiler
-from ..words import suggestion
-from .arguments import check_arguments, joined
+from .arguments import check_arguments, check_keys, joined, parameters_of, wrong_value
 from .block import from_document
-from .document import ConfigError, Document, read_file
+from .document import Document
+from .targets import build, call, check_targets
 
-_SPECIAL_KEYS = ("_target_", "_args_", "_partial_")
-
-
-@dataclass(frozen=True)
-class JobFile:
-    document: Document
-    arguments: dict[str, Any]
-    profiler: Profiler | None
-
-    def build(self) -> Any:
-        arguments = dict(self.arguments)
-        if arguments.get("seed") is not None:  # the Trainer would seed only after the weights are drawn
-            reproducibility.seed_all(arguments["seed"])
-        built = {"model": self._build("model", arguments.pop("model"))}
-        if (optimizer := arguments.pop("optimizers", None)) is not None:
-            built["optimizers"] = self._build("optimizers", optimizer, built["model"].parameters())
-        built.update({key: self._build(key, value) for key, value in arguments.items()})
-        return self._call("", Trainer, **built, profiler=self.profiler)
-
-    def _build(self, path: str, node: Any, *first: Any) -> Any:
-        if isinstance(node, list):
-            return [self._build(joined(path, index), item, *first) for index, item in enumerate(node)]
-        if not isinstance(node, dict):
-            return node
-        values = {key: self._build(joined(path, key), value) for key, value in node.items()}
-        if "_target_" not in node:
-            return values
-        target, args = resolve_name(values.pop("_target_")), (*first, *values.pop("_args_", ()))
-        if values.pop("_partial_", False):
-            return functools.partial(target, *args, **values)
-        return self._call(path, target, *args, **values)
-
-    def _call(self, path: str, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return target(*args, **kwargs)
-        except (TypeError, ValueError, OSError, ImportError) as error:
-            name = getattr(target, "__name__", "it")
-            raise self.document.error(path, f"{name} failed: {' '.join(str(error).split())}") from error
+_REQUIRED = ("model", "train_dataloader", "max_duration")
+_OBJECTS = ("model", "train_dataloader", "optimizers")
+_LISTS_OF_OBJECTS = ("eval_dataloader", "schedulers", "callbacks", "algorithms", "loggers")
 
 
-def read_job(path: str, overrides: Sequence[str]) -> JobFile:
-    """Checks the whole file before anything is built."""
-    document = read_file(path, overrides)
-    keys = document.keys()
+def build_trainer(document: Document) -> Any:
+    """Checks the whole file first, so that a typo does not wait for the model and the data."""
+    arguments = _checked_arguments(document)
+    profiler = from_document(Profiler, document) if "profiler" in document.top_keys() else None
+    if arguments.get("seed") is not None:  # the Trainer would seed only after the weights are drawn
+        call(document, "seed", reproducibility.seed_all, arguments["seed"])
+    model = build(document, "model", arguments.pop("model"))
+    if not isinstance(model, ComposerModel):
+        problem = f"it is of type {type(model).__name__}, not a ComposerModel; try ComposerClassifier"
+        raise document.error("model", problem)
+    optimizer = build(document, "optimizers", arguments.pop("optimizers", None), model.parameters())
+    others = build(document, "", arguments)
+    return call(document, "", Trainer, model=model, optimizers=optimizer, profiler=profiler, **others)
+
+
+def _checked_arguments(document: Document) -> dict[str, Any]:
+    keys = document.top_keys()
+    check_keys(document, "", keys, {*parameters_of(Trainer), "variables"})
     arguments = {key: document.value(key) for key in keys if key not in ("variables", "profiler")}
-    check_arguments(document, "", arguments, Trainer.__init__, also=("variables",))
-    for key in ("model", "train_dataloader", "max_duration"):
+    for key in _REQUIRED:
         if arguments.get(key) is None:
             raise document.error(key, "is missing, and a job needs it")
-    for key in (
-        "model",
-        "train_dataloader",
-        "optimizers",
-        "schedulers",
-        "callbacks",
-        "algorithms",
-        "loggers",
-    ):
-        value = arguments.get(key) or []
-        for item in value if isinstance(value, list) else [value]:
-            if not isinstance(item, dict) or "_target_" not in item:
-                raise document.error(key, f"expected a block with a `_target_` line, not {item!r}")
-    profiler = from_document(Profiler, document) if "profiler" in keys else None
-    _check_targets(document, "", arguments)
-    return JobFile(document, arguments, profiler)
+    check_targets(document, "", arguments)
+    for key, value in arguments.items():
+        if key in _LISTS_OF_OBJECTS and isinstance(value, list):
+            for index, item in enumerate(value):
+                _check_is_object(document, joined(key, index), item)
+        elif key in (*_OBJECTS, *_LISTS_OF_OBJECTS) and value is not None:
+            _check_is_object(document, key, value)
+    check_arguments(document, "", arguments, Trainer)
+    return arguments
 
 
-def _check_targets(document: Document, path: str, node: Any) -> None:
-    if isinstance(node, dict) and "_target_" in node:
-        target = _resolve(document, joined(path, "_target_"), node["_target_"])
-        check_arguments(
-            document, path, node, target.__init__ if _has_init(target) else target, also=_SPECIAL_KEYS
-        )
-    for key, value in (
-        node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    ):
-        _check_targets(document, joined(path, key), value)
-
-
-def _has_init(target: Any) -> bool:
-    # A generic class's signature is that of __new__, which takes anything.
-    return inspect.isclass(target) and inspect.isfunction(target.__init__)
-
-
-def _resolve(document: Document, path: str, name: Any) -> Any:
-    try:
-        return resolve_name(str(name))
-    except AttributeError:
-        raise _no_such_name(document, path, str(name)) from None
-    except (ImportError, ValueError) as error:
-        raise document.error(path, f"cannot import {name}: {error}") from None
-
-
-def _no_such_name(document: Document, path: str, name: str) -> ConfigError:
-    owner, _, last = name.rpartition(".")
-    public = [member for member in dir(_resolve(document, path, owner)) if not member.startswith("_")]
-    return document.error(path, f"{owner} has no `{last}`; {suggestion(last, public)}")
+def _check_is_object(document: Document, path: str, node: Any) -> None:
+    if not isinstance(node, dict) or "_target_" not in node:
+        raise wrong_value(document, path, "a block with a `_target_` line", node)

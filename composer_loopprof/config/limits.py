@@ -1,0 +1,70 @@
+"""Refusing a file that is too large, or would be once expanded, before anything expands it."""
+
+import re
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 10_000  # keys included, and aliases expanded
+MAX_DEPTH = 40
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([^${}:,\s]*)")
+
+_Path = tuple[str, ...]
+
+
+def check_size(text: str) -> None:
+    """Counts values without building any."""
+    values = 0
+    open_nodes: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            is_recursive = any(anchor == event.anchor for anchor, _ in open_nodes)
+            values += MAX_VALUES if is_recursive else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        if values > MAX_VALUES:
+            raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values, with aliases expanded")
+        if len(open_nodes) > MAX_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def check_references(unresolved: Any, key: str) -> None:
+    """`${...}` can multiply as aliases do, so follow the references under `key` before OmegaConf does."""
+    pending: list[_Path] = [(key,)]
+    values = characters = 0
+    while pending:
+        path, node = _follow(unresolved, pending.pop())
+        if isinstance(node, dict | list):
+            pending += [(*path, str(name)) for name in (node if isinstance(node, dict) else range(len(node)))]
+        elif isinstance(node, str):
+            characters += len(node)
+            for dots, target in _REFERENCE.findall(node):
+                if names := re.findall(r"[^.\[\]]+", target):
+                    pending.append((*path[: -len(dots)], *names) if dots else tuple(names))
+        values += 1
+        if values > MAX_VALUES or characters > MAX_BYTES:
+            raise ValueError(
+                f"{key}: its ${{...}} references are circular, or expand past the limit of "
+                f"{MAX_VALUES:,} values or {MAX_BYTES:,} characters"
+            )
+
+
+def _follow(node: Any, path: _Path) -> tuple[_Path, Any]:
+    """Stops early at text, which may be another reference. A path that leads nowhere gives None."""
+    for depth, name in enumerate(path):
+        if isinstance(node, dict) and name in node:
+            node = node[name]
+        elif isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+            node = node[int(name)]
+        else:
+            return path[:depth], node if isinstance(node, str) else None
+    return path, node

@@ -1,0 +1,95 @@
+"""Blocks with a `_target_`: the name of something to import and call with the block's other keys."""
+
+import functools
+import re
+import traceback
+from collections.abc import Callable
+from difflib import get_close_matches
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from ..words import suggestion
+from .arguments import check_arguments, joined, wrong_value
+from .document import Document
+
+_SPECIAL_KEYS = ("_target_", "_args_", "_partial_")
+
+
+def check_targets(document: Document, path: str, node: Any) -> None:
+    """Imports every target under `node` and checks its arguments, but calls none."""
+    if isinstance(node, list):
+        node = dict(enumerate(node))
+    if not isinstance(node, dict):
+        return
+    if "_target_" in node:
+        _check_block(document, path, node)
+    for key, value in node.items():
+        if "_target_" not in node and _is_misspelt_target(key, value):
+            raise document.error(joined(path, key), "unknown key; did you mean `_target_`?")
+        check_targets(document, joined(path, key), value)
+
+
+def build(document: Document, path: str, node: Any, *first: Any) -> Any:
+    """Inner blocks first. `first` goes before the arguments of the outermost."""
+    if isinstance(node, list):
+        return [build(document, joined(path, index), item) for index, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    values = {key: build(document, joined(path, key), value) for key, value in node.items()}
+    if "_target_" not in node:
+        return values
+    target, args = resolve_name(values.pop("_target_")), (*first, *values.pop("_args_", ()))
+    if values.pop("_partial_", False):
+        return functools.partial(target, *args, **values)
+    return call(document, path, target, *args, **values)
+
+
+def call(document: Document, path: str, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return target(*args, **kwargs)
+    except Exception as error:  # libraries refuse a bad value with anything, asserts included
+        inside = traceback.extract_tb(error.__traceback__)[1:]
+        place = f" at {Path(inside[-1].filename).name}:{inside[-1].lineno}" if inside else ""
+        name, said = getattr(target, "__name__", "it"), " ".join(str(error).split())
+        raise document.error(path, f"{name} raised {type(error).__name__}{place}: {said}") from error
+
+
+def _check_block(document: Document, path: str, block: dict[str, Any]) -> None:
+    for key, kind, expected in (
+        ("_target_", str, "a dotted name"),
+        ("_args_", list, "a list"),
+        ("_partial_", bool, "true or false"),
+    ):
+        if key in block and not isinstance(block[key], kind):
+            raise wrong_value(document, joined(path, key), expected, block[key])
+    try:
+        target = _resolve(block["_target_"])
+    except (ImportError, SyntaxError, ValueError) as error:
+        problem = f"cannot import {block['_target_']}: {error}"
+        raise document.error(joined(path, "_target_"), problem) from None
+    if not callable(target):
+        raise wrong_value(document, joined(path, "_target_"), "a class or a function", block["_target_"])
+    check_arguments(document, path, block, target, also=_SPECIAL_KEYS)
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except AttributeError:
+        if not (parts := re.fullmatch(r"(.+)[.:](\w+)", name)):
+            raise
+    owner_name, last = parts.groups()
+    owner = _resolve(owner_name)
+    if hasattr(owner, "__path__") and find_spec(submodule := f"{owner.__name__}.{last}"):
+        import_module(submodule)  # resolve_name hides why a submodule failed to import
+    public = [member for member in dir(owner) if not member.startswith("_")]
+    in_another_case = [member for member in public if member.lower() == last.lower()]  # AdamW, not Adam
+    raise ImportError(f"{owner_name} has no `{last}`; {suggestion(last, in_another_case or public)}")
+
+
+def _is_misspelt_target(key: Any, value: Any) -> bool:
+    is_dotted_name = isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value)
+    return bool(is_dotted_name and get_close_matches(str(key), ["_target_"], cutoff=0.8))
