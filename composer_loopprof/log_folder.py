@@ -1,0 +1,117 @@
+"""TensorBoard's log folder: the run folders in it, and each one's page, kept until its record changes."""
+
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from .analysis.report import empty_report
+from .store.names import RECORDS, TRACES, is_url
+from .summary import Summary, load
+from .views.html.data import packed, page_data
+from .views.html.traces import Cycle, Unreadable, cycles_of, is_inside
+from .words import storable
+
+_SEARCH_EVERY_S = 5
+_DOWNLOAD_EVERY_S = 30
+
+
+@dataclass(frozen=True)
+class Page:
+    version: str
+    content: bytes
+    folder: Path
+    cycles: dict[str, Cycle]
+
+    def _cycle(self, key: str) -> Cycle:
+        cycle = self.cycles.get(key)
+        # Checked again, because a link may have taken the file's place since the page was made.
+        if cycle is None or cycle.path is None or not is_inside(cycle.path, self.folder):
+            raise FileNotFoundError("The run folder does not have that trace any more.")
+        return cycle
+
+    def drawing(self, key: str) -> bytes:
+        try:
+            return packed(self._cycle(key).read()[0])
+        except (Unreadable, FileNotFoundError) as error:
+            return packed({"absence": str(error)})
+
+    def trace(self, key: str) -> bytes:
+        try:
+            return packed(self._cycle(key).read()[1])
+        except Unreadable as error:
+            raise FileNotFoundError(error) from None
+
+
+class LogFolder:
+    """A URL is taken as one run folder: searching a bucket again and again would be slow, and billed."""
+
+    def __init__(self, location: str) -> None:
+        self._location = os.path.expanduser(location)
+        self._found: tuple[float, dict[str, str]] = (float("-inf"), {})
+        self._lock = threading.Lock()
+        self._cached_page = lru_cache(maxsize=8)(self._page)
+
+    def has_runs(self) -> bool:
+        return any(self._search())
+
+    def run_folders(self) -> dict[str, str]:
+        """By name, the most recently started first."""
+        searched_at, folders = self._found
+        if time.monotonic() - searched_at > _SEARCH_EVERY_S:
+            folders = {name: folder for _, name, folder in sorted(self._search(), reverse=True)}
+            self._found = (time.monotonic(), folders)
+        return folders
+
+    def _search(self) -> Iterator[tuple[str, str, str]]:
+        """The start of each folder's newest attempt, the folder's name, and its location. Follows no link."""
+        if is_url(self._location):
+            yield "", ".", self._location
+            return
+        for folder, children, files in os.walk(self._location):
+            children[:] = [child for child in children if child != TRACES]
+            stamps = [file.partition("-")[2] for file in files if file.endswith(".record")]
+            if stamps and folder != self._location and Path(folder).name == RECORDS:
+                run_folder = Path(folder).parent
+                yield max(stamps), storable(run_folder.relative_to(self._location)), str(run_folder)
+
+    def page(self, name: str, run: int | None, rank: int | None) -> Page:
+        if (folder := self.run_folders().get(name)) is None:
+            raise FileNotFoundError("The log folder has no such run folder.")
+        with self._lock:  # a long run's record is large, so one is read at a time
+            return self._cached_page(folder, run, rank, _version(folder))
+
+    def _page(self, folder: str, run: int | None, rank: int | None, version: str) -> Page:
+        try:
+            if not is_url(folder):
+                self._refuse_links_out(Path(folder))
+            summary = load(folder, run=run, rank=rank)
+        except (ValueError, OSError) as error:
+            summary = Summary(empty_report([str(error)]))
+        report = summary.to_dict()
+        cycles = cycles_of(report, None if is_url(folder) else Path(folder))
+        data = {**page_data(report, summary._streams, summary._ranks, cycles), "version": version}
+        return Page(version, packed(data), Path(folder), {cycle.id: cycle for cycle in cycles})
+
+    def _refuse_links_out(self, folder: Path) -> None:
+        if not is_inside(folder / RECORDS, Path(self._location)):
+            raise ValueError("the run folder is no longer in the log folder")
+        for path in (folder / RECORDS).rglob("*"):
+            if path.is_symlink() and not is_inside(path, folder):
+                raise ValueError(
+                    f"{path.relative_to(folder)} is a link out of the run folder, so the run is not read"
+                )
+
+
+def _version(folder: str) -> str:
+    if is_url(folder):
+        return str(int(time.time() / _DOWNLOAD_EVERY_S))
+    sizes = []
+    with suppress(OSError), os.scandir(Path(folder, RECORDS)) as entries:
+        sizes = [(e.name, e.stat().st_size) for e in entries if e.name.endswith((".record", ".cycles"))]
+    return hashlib.sha256(repr(sorted(sizes)).encode()).hexdigest()[:16]

@@ -1,0 +1,65 @@
+"""What the page's scripts are given."""
+
+import gzip
+from typing import Any
+
+import msgspec
+
+from ...analysis.ranks import RankSteps
+from ...analysis.report import Report
+from ...analysis.streams import Stream
+from ...words import PHASES, storable
+from .flames import run_flame
+from .series import counter_series, heat_map, step_series
+from .timelines import slow_step_timeline
+from .traces import Cycle
+
+
+def page_data(
+    report: Report, streams: list[Stream], ranks: dict[str, RankSteps], cycles: list[Cycle]
+) -> dict[str, Any]:
+    shown = [_stream(stream, report, ranks.get(stream.name)) for stream in streams]
+    if lone := report.get("trace"):
+        shown = [{**lone, "name": "trace", "path": None}]
+    return {
+        "title": title_of(report),
+        "phases": PHASES,
+        "run": report["run"],
+        "other_runs": report.get("other_runs", []),
+        "notices": [storable(line) for line in (*report.get("damage", ()), *report["warnings"])],
+        "findings": report["findings"],
+        "streams": shown,
+        "cycles": [{**cycle.facts, "id": cycle.id, "absence": cycle.absence} for cycle in cycles],
+        "unlisted_cycles": max(0, len(report["traces"]) - len(cycles)),
+        "overhead": report.get("overhead"),
+    }
+
+
+def title_of(report: Report) -> str:
+    if lone := report.get("trace"):
+        return storable(lone["path"]).rpartition("/")[2]
+    return report["run"]["name"] if report["run"] else "No run"
+
+
+def _stream(stream: Stream, report: Report, ranks: RankSteps | None) -> dict[str, Any]:
+    timings = report["streams"][stream.name]
+    in_cycles = {s for trace in report["traces"] if trace["stream"] == stream.name for s in trace["steps"]}
+    return {
+        **timings,
+        "name": stream.name,
+        "series": step_series(stream, list(in_cycles)),
+        "counters": counter_series(stream),
+        "flame": run_flame(stream.name, timings),
+        "heat_map": heat_map(ranks, timings["step"]["p50_s"] or 0.0) if ranks else None,
+        "slowest_steps": [
+            {**slow, "timeline": slow_step_timeline(stream, slow)}
+            for slow in timings.get("slowest_steps", ())
+        ],
+    }
+
+
+def packed(content: object) -> bytes:
+    """As gzipped JSON; bytes are JSON already."""
+    if not isinstance(content, bytes):
+        content = msgspec.json.encode(content, enc_hook=lambda array: array.tolist())
+    return gzip.compress(content, compresslevel=5, mtime=0)

@@ -1,0 +1,101 @@
+// The top of the page: what to fix, and each stream's time by phase.
+
+const FINDING_TITLES = {
+  input_bound: () => "Steps wait for data",
+  epoch_start_stall: () => "Each epoch waits for its first batch",
+  slow_callback: ({ subject }) => `${subject} is slow`,
+  slow_checkpoint: () => "Checkpoints are slow",
+  slow_eval: () => "Evaluation is slow",
+  stalls: () => "Some steps stall",
+  slowdown: () => "Steps get slower",
+  gc_pauses: () => "Garbage collection pauses the loop",
+  memory_growth: () => "Memory keeps growing",
+  gpu_idle: () => "The GPU is idle",
+  straggler: ({ rank }) => (rank == null ? "Ranks wait for each other" : `The others wait for rank ${rank}`),
+};
+
+function findingsCard() {
+  const { root, note, body } = card("findings", "What to fix");
+
+  // Advice quotes settings in backticks.
+  const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
+
+  function item(finding, page) {
+    const whole = d3.sum(page.streams, (stream) => stream.wall_s);
+    const phase = [finding.subject, { slow_callback: "callbacks" }[finding.kind]].find((name) => page.phases.includes(name));
+    const title = FINDING_TITLES[finding.kind]?.(finding) ?? finding.kind;
+    const [stake, share] = finding.seconds
+      ? [duration(finding.seconds), whole && `${percent(finding.seconds / whole)} of the run`]
+      : ["Risk", "no time lost yet"];
+    return el(
+      "li",
+      { style: `--edge: var(--${phase ?? "profiler"})` },
+      el("div.stake", {}, el("b", {}, stake), el("span.note", {}, share)),
+      el(
+        "div",
+        {},
+        el("h3", {}, title, page.streams.length > 1 && finding.stream && el("span.tag", {}, finding.stream)),
+        el("p", {}, prose(finding.evidence)),
+        el("p.advice", {}, el("b", {}, "Try"), el("span", {}, prose(finding.advice))),
+      ),
+    );
+  }
+
+  function show(page) {
+    root.hidden = !page.streams.length;
+    note.textContent = page.findings.length > 1 ? "Largest first, by the time at stake" : "";
+    const list = el("ol", {}, page.findings.map((finding) => item(finding, page)));
+    fill(body, page.findings.length ? list : el("p.healthy", {}, "No finding: none of the known causes of a slow loop stands out."));
+  }
+  return { root, show };
+}
+
+function phasesCard() {
+  const { root, body } = card("phases", "Time by phase");
+
+  function figure(value, label) {
+    return el("span.figure", {}, el("b", {}, value), " ", label);
+  }
+
+  function block(stream) {
+    const phases = Object.entries(stream.phases);
+    const part = ([phase, row]) =>
+      el(
+        "div",
+        {
+          style: `flex-grow: ${1000 * row.share}; background: var(--${phase})`,
+          onmouseleave: () => tooltip.hide(),
+          onmousemove: (event) =>
+            tooltip.show(event, {
+              title: phaseLabel(phase),
+              rows: [["total", duration(row.total_s)], ["share", percent(row.share)], ["median a step", duration(row.p50_s)]],
+            }),
+        },
+        el("span", {}, phase),
+      );
+    const entry = ([phase, row]) => el("li", {}, phaseLabel(phase), el("b", {}, percent(row.share)), el("span.note", {}, duration(row.total_s)));
+    const wait = stream.data_wait;
+    return el(
+      "div.stream",
+      {},
+      el(
+        "div.figures",
+        {},
+        el("h3", {}, stream.name),
+        figure(integer(stream.steps), stream.steps === 1 ? "step" : "steps"),
+        figure(duration(stream.wall_s), "in all"),
+        stream.steps && [figure(duration(stream.step.p50_s), "median step"), figure(duration(stream.step.p99_s), "p99")],
+      ),
+      el("div.shares", {}, phases.map(part)),
+      el("ul.legend", {}, d3.sort(phases, ([, row]) => -row.share).map(entry)),
+      wait && el("p.note", {}, `Of the wait for data, ${duration(wait.lost_s)} left the GPU idle, and queued work covered ${duration(wait.covered_s)}.`),
+    );
+  }
+
+  function show(page) {
+    const timed = page.streams.filter((stream) => stream.phases);
+    root.hidden = !timed.length;
+    fill(body, timed.map(block));
+  }
+  return { root, show };
+}

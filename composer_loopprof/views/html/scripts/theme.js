@@ -1,0 +1,32 @@
+// Light or dark: as TensorBoard is, or else as the system is, until the reader chooses.
+
+const theme = {
+  listeners: [],
+  set(isDark) {
+    document.documentElement.dataset.theme = isDark ? "dark" : "light";
+    this.listeners.forEach((listener) => listener());
+  },
+  toggle() {
+    this.set(document.documentElement.dataset.theme !== "dark");
+  },
+  follow(tensorBoard) {
+    const system = matchMedia("(prefers-color-scheme: dark)");
+    const adopt = () => this.set(tensorBoard ? tensorBoard.classList.contains("dark-mode") : system.matches);
+    system.addEventListener("change", adopt);
+    if (tensorBoard) new MutationObserver(adopt).observe(tensorBoard, { attributeFilter: ["class"] });
+    adopt();
+  },
+};
+
+// A canvas cannot read CSS variables by itself.
+function colour(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+// The loop's own spans have their phase's colour, and what runs inside them a tint of it.
+function spanColour(kind, phase) {
+  if (kind === "gc") return colour("collection");
+  const base = colour(phase) || colour(["stream", "step", "pass"].includes(kind) ? "frame" : "work");
+  const tint = { phase: 0, callback: 0.2, marker: 0.2, "callback or marker": 0.2 }[kind] ?? 0.42;
+  return d3.interpolateRgb(base, "white")(phase ? tint : 0);
+}

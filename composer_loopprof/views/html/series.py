@@ -1,0 +1,107 @@
+"""Long series, cut down to a size that a browser draws at once. A group is stood for by its extreme."""
+
+from typing import Any
+
+import numpy as np
+
+from ...analysis.ranks import RankSteps
+from ...analysis.streams import Stream
+from ...store.schema import COUNTERS
+from ...words import PHASES
+
+MAX_STEP_GROUPS = 20_000
+MAX_SAMPLE_GROUPS = 2_000
+MAX_HEAT_ROWS = 128
+MAX_HEAT_COLUMNS = 500
+# A rank this late, as a share of a step, is drawn at full colour. Mere jitter then stays pale.
+_NOTABLY_LATE = 0.2
+_LATEST_RANKS = 5
+
+
+def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | None:
+    """An entry is the slowest step of `size` neighbours. Times are microseconds."""
+    rows = np.flatnonzero(stream.is_step)
+    if not len(rows):
+        return None
+    size = _group_size(len(rows), MAX_STEP_GROUPS)
+    seconds, numbers = stream.seconds[rows], stream.numbers[rows]
+    slowest = rows[_largest_of_each(seconds, size)]
+    # An evaluator counts from 0 in each pass, and a resumed run repeats some steps.
+    is_consecutive = bool((np.diff(numbers) == 1).all())
+    is_traced = stream.is_traced[rows] | (is_consecutive and np.isin(numbers, steps_in_cycles))
+    starts = np.arange(0, len(rows), size)
+    phases = _microseconds(stream.phases[slowest])
+    return {
+        "count": len(rows),
+        "size": size,
+        "first": numbers[0] if is_consecutive else None,
+        "step": stream.numbers[slowest],
+        "epoch": stream.rows["epoch"][slowest],
+        "traced": np.maximum.reduceat(is_traced, starts).astype(np.uint8),
+        "total": _microseconds(np.add.reduceat(seconds, starts)),
+        "phases": {name: column for name, column in zip(PHASES, phases.T, strict=True) if column.any()},
+    }
+
+
+def counter_series(stream: Stream) -> dict[str, Any]:
+    """The samples that were taken during the stream, placed on the axis of its steps."""
+    samples, starts = stream.record.samples, stream.rows["start"]
+    row = np.maximum(0, np.searchsorted(starts, samples["time"], "right") - 1)
+    progress = (samples["time"] - starts[row]) / np.maximum(stream.seconds[row], 1e-9)
+    steps_before = np.cumsum(stream.is_step) - stream.is_step
+    places = steps_before[row] + progress * stream.is_step[row]
+    is_during = (progress >= 0) & (progress <= 1)
+    series = {}
+    for index, counter in enumerate(COUNTERS):
+        chosen = np.flatnonzero(is_during & (samples["counter"] == index))
+        if len(chosen):
+            values = samples["value"][chosen].astype(np.float64)
+            size = _group_size(len(values), MAX_SAMPLE_GROUPS)
+            kept = np.union1d(_largest_of_each(values, size), _largest_of_each(-values, size))
+            series["/".join(counter)] = {"x": places[chosen[kept]].round(2), "y": values[kept].round(4)}
+    return series
+
+
+def heat_map(table: RankSteps, usual_step_s: float) -> dict[str, Any] | None:
+    """A cell is the latest of a block of ranks and steps, in microseconds; -1 where nothing is known."""
+    ranks, steps = table.lateness.shape
+    if ranks < 2 or not steps:
+        return None
+    height, width = _group_size(ranks, MAX_HEAT_ROWS), _group_size(steps, MAX_HEAT_COLUMNS)
+    rows, means, highs = [], [], []
+    for top in range(0, ranks, height):
+        band = np.maximum(table.lateness[top : top + height], 0)
+        known = [rank[~np.isnan(rank)] for rank in band]
+        means += [float(rank.mean()) if len(rank) else 0.0 for rank in known]
+        highs += [float(np.percentile(rank, 90)) for rank in known if len(rank)]
+        band = np.nan_to_num(band, nan=-1)
+        step = _largest_of_each(band.max(axis=0), width)
+        rank = band[:, step].argmax(axis=0)
+        late = np.maximum(-1, _microseconds(band[rank, step]))
+        names = np.array(table.ranks[top : top + height])
+        rows.append({"ranks": names[[0, -1]], "late": late, "rank": names[rank], "step": table.steps[step]})
+    return {
+        "count": steps,
+        "size": width,
+        "step": table.steps[::width],
+        "rows": rows,
+        "full_colour_s": max(_NOTABLY_LATE * usual_step_s, 1e-6, *highs),
+        "latest": [
+            {"rank": table.ranks[index], "mean_s": means[index]}
+            for index in np.argsort(means)[::-1][:_LATEST_RANKS]
+        ],
+    }
+
+
+def _group_size(count: int, most_groups: int) -> int:
+    return -(-count // most_groups)
+
+
+def _largest_of_each(values: np.ndarray, size: int) -> np.ndarray:
+    """The index of the largest value in each group of `size`."""
+    padded = np.pad(values, (0, -len(values) % size), constant_values=-np.inf)
+    return padded.reshape(-1, size).argmax(axis=1) + np.arange(0, len(values), size)
+
+
+def _microseconds(seconds: np.ndarray) -> np.ndarray:
+    return np.rint(np.nan_to_num(seconds, posinf=0, neginf=0) * np.float64(1e6)).astype(np.int64)

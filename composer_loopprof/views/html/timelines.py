@@ -1,0 +1,103 @@
+"""Timelines: rows of nested spans, from a trace or from the span tree of a slow step."""
+
+import heapq
+from collections.abc import Callable
+from typing import Any
+
+from ...analysis.digest import _Loop
+from ...analysis.streams import Stream
+from ...store.assemble import DATA_WAIT
+from ...store.nesting import tracks, with_ancestors
+from ...store.repairs import STEP
+from ...store.schema import SlowStep
+from ...store.trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
+from ...words import PHASES
+
+MAX_SPANS = 200_000
+MAX_NAME_LENGTH = 300
+_ACROSS_PHASES = frozenset({"step", "pass", "user_annotation", "gpu_user_annotation", "python_function"})
+
+Timeline = dict[str, Any]
+# A span's phase, from the span and from the phase of the one around it.
+PhaseOf = Callable[[Event, str], str]
+
+
+def trace_timeline(trace: Trace) -> Timeline:
+    spans = [e for e in trace.events if e.ph == "X" and e.ts is not None and e.cat != "Trace"]
+    steps = [e for e in spans if e.name.startswith(STEP) and e.cat in ("user_annotation", "cpu_op")]
+    loop = _Loop(spans, steps)
+    launched = {event.ids().correlation: event.start for event in spans if event.cat in LAUNCHES}
+
+    def phase_of(event: Event, _: str) -> str:
+        if event.cat in DEVICE_WORK:
+            return loop.place_at(launched.get(event.ids().correlation))[0]
+        if event.cat in _ACROSS_PHASES:
+            return ""
+        return loop.place_at(event.start)[0]
+
+    titles = {(e.pid, e.tid): e.arguments().get("name") for e in trace.events if e.name == "thread_name"}
+    for event in spans:
+        if event.cat in DEVICE_WORK or event.cat == "gpu_user_annotation":
+            titles[event.pid, event.tid] = f"GPU {event.pid}, stream {event.tid}"
+    for step in steps:
+        titles[step.pid, step.tid] = "training thread"
+        step.name, step.cat = f"step {step.name.removeprefix(STEP)}", "step"
+    # The data wait repeats the phase `data`, for another viewer's sake.
+    return _timeline([event for event in spans if event.name != DATA_WAIT], titles, phase_of)
+
+
+def slow_step_timeline(stream: Stream, slow: dict[str, Any]) -> Timeline | None:
+    """`slow` is a row of the report's slowest steps. None if the record does not have its span tree."""
+    record = stream.record
+
+    def is_namesake(tree: SlowStep) -> bool:
+        if not 0 <= tree.row < len(record.rows):
+            return False
+        row = record.rows[tree.row]
+        return row["stream"] == stream.rows["stream"][0] and row["step"] == slow["step"]
+
+    def distance(tree: SlowStep) -> float:
+        return abs(float(record.rows["phases"][tree.row].sum()) - slow["seconds"])
+
+    # Each pass of an evaluator has a step of that number.
+    tree = min(filter(is_namesake, record.slow_steps), key=distance, default=None)
+    if tree is None or not tree.spans:
+        return None
+    spans, phases = [], {}
+    for index, start, length in tree.spans:
+        account = record.accounts[index]
+        names = {"step": f"step {slow['step']}", "pass": "another stream's pass"}
+        event = Event("X", names.get(account.kind, account.label), account.kind, 0, 0)
+        event.place(round(start * 1e6, 3), round((start + length) * 1e6, 3))
+        spans.append(event)
+        if account.kind not in ("marker", "gc"):  # these take their time from the phase around them
+            phases[id(event)] = "" if account.kind in names else PHASES[account.phase]
+    return _timeline(spans, {(0, 0): "training thread"}, lambda e, outer: phases.get(id(e), outer or "other"))
+
+
+def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> Timeline:
+    """A row is a list of (start, length, label), in microseconds. A label is (name, kind, phase)."""
+    # Longest first, which keeps what is around each span, and puts the training thread on top.
+    kept = heapq.nlargest(MAX_SPANS, spans, key=lambda event: (event.cat == "step", event.dur or 0.0))
+    origin = min((event.start for event in kept), default=0.0)
+    labels: dict[tuple[str, str, str], int] = {}
+    shown = []
+    for thread, track in tracks(kept).items():
+        rows: list[list[tuple[float, float, int]]] = []
+        phases: list[str] = []
+        for event, ancestors in with_ancestors(track):
+            depth = len(ancestors)
+            phases[depth:] = [phase_of(event, phases[depth - 1] if depth else "")]
+            label = labels.setdefault(
+                (event.name[:MAX_NAME_LENGTH], event.cat or "", phases[-1]), len(labels)
+            )
+            if depth == len(rows):
+                rows.append([])
+            rows[depth].append((round(event.start - origin, 3), event.dur or 0.0, label))
+        shown.append({"name": str(titles.get(thread) or f"thread {thread[1]}").strip(), "rows": rows})
+    return {
+        "length": max((event.end for event in kept), default=0.0) - origin,
+        "labels": list(labels),
+        "tracks": shown,
+        "left_out": len(spans) - len(kept),
+    }

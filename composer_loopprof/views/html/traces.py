@@ -1,0 +1,99 @@
+"""The traces that a page offers. A run folder may be someone else's, so its notes are not trusted."""
+
+import gzip
+import hashlib
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...analysis.digest import digest
+from ...analysis.report import Report
+from ...store import trace_file
+from ...store.names import RECORDS, is_url
+from ...store.runs import find_runs
+from ...store.schema import Header
+from ...words import ranges, storable
+from .flames import cycle_flame
+from .timelines import trace_timeline
+
+MAX_LISTED = 500
+MAX_JSON_BYTES = 500 * 10**6
+
+
+class Unreadable(ValueError):
+    pass
+
+
+@dataclass
+class Cycle:
+    """`path` is None if the trace may not be read, and `absence` says why it cannot be opened."""
+
+    facts: dict[str, Any]
+    path: Path | None
+    absence: str = ""
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(repr((self.facts, self.path)).encode()).hexdigest()[:16]
+
+    def read(self) -> tuple[dict[str, Any], bytes]:
+        """What the page draws, and the trace itself. Only what parses as a trace gets out of here."""
+        if self.path is None:
+            raise Unreadable(self.absence)
+        try:
+            with self.path.open("rb") as file:
+                is_compressed = file.read(2) == b"\x1f\x8b"
+            with gzip.open(self.path) if is_compressed else self.path.open("rb") as file:
+                content = file.read(MAX_JSON_BYTES + 1)
+            if len(content) > MAX_JSON_BYTES:
+                raise ValueError(f"it holds over {MAX_JSON_BYTES // 10**6} MB of JSON")
+            trace = trace_file.parse(content)
+            flame = cycle_flame(self.facts["stream"], digest(trace))
+            return {"flame": flame, "timeline": trace_timeline(trace)}, content
+        except (ValueError, TypeError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
+            raise Unreadable(storable(f"The trace cannot be read: {error}.")) from None
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """With every link followed."""
+    try:
+        return path.resolve(strict=True).is_relative_to(folder.resolve())
+    except (OSError, RuntimeError):
+        return False
+
+
+def cycles_of(report: Report, folder: Path | None) -> list[Cycle]:
+    """Those of the shown rank first, and of each rank the newest first."""
+    if lone := report.get("trace"):
+        path = Path(lone["path"])
+        return [Cycle({"stream": "trace", "file": storable(path.name)}, path)]
+    rank = (report["run"] or {}).get("rank")
+    traces = sorted(reversed(report["traces"]), key=lambda trace: (trace["rank"] != rank, trace["rank"]))
+    return [_cycle(trace, folder) for trace in traces[:MAX_LISTED]]
+
+
+def _cycle(trace: dict[str, Any], folder: Path | None) -> Cycle:
+    facts = {key: trace[key] for key in ("stream", "rank", "partial", "reason")}
+    facts["steps"] = ranges(trace["steps"])
+    path = Path(trace["path"])
+    if is_url(trace["path"]):
+        return Cycle(facts, None, storable(f"The trace is in remote storage, at {trace['path']}."))
+    if folder is None or not is_inside(path, folder) or not path.is_file():
+        return Cycle(facts, None, "The trace is not a file inside the run folder, so it is not shown.")
+    return Cycle({**facts, "file": storable(path.resolve().relative_to(folder.resolve()))}, path)
+
+
+def own_folder(report: Report, header: Header) -> Path | None:
+    """The folder above the run's traces that holds its record. A report does not name it."""
+    paths = (Path(trace["path"]) for trace in report["traces"] if not is_url(trace["path"]))
+    for folder in dict.fromkeys(parent for path in paths for parent in path.resolve().parents):
+        if (folder / RECORDS).is_dir():
+            runs = find_runs(folder, lambda damage: None, header.rank)
+            if any(
+                attempt.header == header for run in runs for attempt in run.by_rank().get(header.rank, ())
+            ):
+                return folder
+    return None
