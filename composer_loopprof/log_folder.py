@@ -14,7 +14,7 @@ from .analysis.report import empty_report
 from .store.names import RECORDS, TRACES, is_url
 from .summary import Summary, load
 from .views.html.data import packed, page_data
-from .views.html.traces import Cycle, Unreadable, cycles_of, is_inside
+from .views.html.traces import Cycle, Unreadable, cycles_of, is_inside, refusal
 from .words import storable
 
 _SEARCH_EVERY_S = 5
@@ -81,31 +81,23 @@ class LogFolder:
                 yield max(stamps), storable(run_folder.relative_to(self._location)), str(run_folder)
 
     def page(self, name: str, run: int | None, rank: int | None) -> Page:
-        if (folder := self.run_folders().get(name)) is None:
+        folder = self.run_folders().get(name)
+        if folder is None or not (is_url(folder) or is_inside(Path(folder), Path(self._location))):
             raise FileNotFoundError("The log folder has no such run folder.")
         with self._lock:  # a long run's record is large, so one is read at a time
             return self._cached_page(folder, run, rank, _version(folder))
 
     def _page(self, folder: str, run: int | None, rank: int | None, version: str) -> Page:
         try:
-            if not is_url(folder):
-                self._refuse_links_out(Path(folder))
+            if reason := refusal(folder):
+                raise ValueError(reason)
             summary = load(folder, run=run, rank=rank)
         except (ValueError, OSError) as error:
             summary = Summary(empty_report([str(error)]))
         report = summary.to_dict()
-        cycles = cycles_of(report, None if is_url(folder) else Path(folder))
+        cycles = cycles_of(report)
         data = {**page_data(report, summary._streams, summary._ranks, cycles), "version": version}
         return Page(version, packed(data), Path(folder), {cycle.id: cycle for cycle in cycles})
-
-    def _refuse_links_out(self, folder: Path) -> None:
-        if not is_inside(folder / RECORDS, Path(self._location)):
-            raise ValueError("the run folder is no longer in the log folder")
-        for path in (folder / RECORDS).rglob("*"):
-            if path.is_symlink() and not is_inside(path, folder):
-                raise ValueError(
-                    f"{path.relative_to(folder)} is a link out of the run folder, so the run is not read"
-                )
 
 
 def _version(folder: str) -> str:

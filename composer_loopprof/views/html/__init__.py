@@ -3,19 +3,21 @@
 from base64 import b64encode
 
 from ...analysis.ranks import RankSteps
-from ...analysis.report import Report
+from ...analysis.report import Report, empty_report
 from ...analysis.streams import Stream
 from ..text import render_text
 from .data import packed, page_data, title_of
 from .document import document
-from .traces import Cycle, Unreadable, cycles_of, own_folder
+from .traces import Cycle, Unreadable, cycles_of, refusal
 
 MAX_EMBEDDED_CYCLES = 8
 MAX_EMBEDDED_BYTES = 20 * 10**6
 
 
 def render_html(report: Report, streams: list[Stream], ranks: dict[str, RankSteps]) -> str:
-    cycles = cycles_of(report, own_folder(report, streams[0].record.header) if streams else None)
+    if report["run"] and (reason := refusal(report["run"]["folder"])):
+        report, streams, ranks = empty_report([reason]), [], {}
+    cycles = cycles_of(report)
     parts = _embed([cycle for cycle in cycles if cycle.path])
     parts["page"] = _part(page_data(report, streams, ranks, cycles))
     return document(title_of(report), render_text(report), parts)

@@ -24,7 +24,7 @@ def page_data(
     return {
         "title": title_of(report),
         "phases": PHASES,
-        "run": report["run"],
+        "run": report["run"] and {**report["run"], "folder": None},
         "other_runs": report.get("other_runs", []),
         "notices": [storable(line) for line in (*report.get("damage", ()), *report["warnings"])],
         "findings": report["findings"],

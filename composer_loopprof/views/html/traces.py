@@ -13,8 +13,6 @@ from ...analysis.digest import digest
 from ...analysis.report import Report
 from ...store import trace_file
 from ...store.names import RECORDS, is_url
-from ...store.runs import find_runs
-from ...store.schema import Header
 from ...words import ranges, storable
 from .flames import cycle_flame
 from .timelines import trace_timeline
@@ -65,35 +63,32 @@ def is_inside(path: Path, folder: Path) -> bool:
         return False
 
 
-def cycles_of(report: Report, folder: Path | None) -> list[Cycle]:
+def refusal(folder: str) -> str | None:
+    """Why a run folder is not shown at all: some of its record lies outside it."""
+    records = Path(folder, RECORDS)
+    for path in () if is_url(folder) else (records, *records.rglob("*")):
+        if path.is_symlink() and not is_inside(path, Path(folder)):
+            return f"{path.relative_to(folder)} is a link out of the run folder, so the run is not shown."
+    return None
+
+
+def cycles_of(report: Report) -> list[Cycle]:
     """Those of the shown rank first, and of each rank the newest first."""
     if lone := report.get("trace"):
         path = Path(lone["path"])
         return [Cycle({"stream": "trace", "file": storable(path.name)}, path)]
-    rank = (report["run"] or {}).get("rank")
-    traces = sorted(reversed(report["traces"]), key=lambda trace: (trace["rank"] != rank, trace["rank"]))
-    return [_cycle(trace, folder) for trace in traces[:MAX_LISTED]]
+    run = report["run"]
+    traces = report["traces"][::-1]
+    traces.sort(key=lambda trace: (trace["rank"] != run["rank"], trace["rank"]))
+    return [_cycle(trace, run["folder"]) for trace in traces[:MAX_LISTED]]
 
 
-def _cycle(trace: dict[str, Any], folder: Path | None) -> Cycle:
+def _cycle(trace: dict[str, Any], location: str) -> Cycle:
     facts = {key: trace[key] for key in ("stream", "rank", "partial", "reason")}
     facts["steps"] = ranges(trace["steps"])
-    path = Path(trace["path"])
-    if is_url(trace["path"]):
+    path, folder = Path(trace["path"]), Path(location)
+    if is_url(location) and is_url(trace["path"]):
         return Cycle(facts, None, storable(f"The trace is in remote storage, at {trace['path']}."))
-    if folder is None or not is_inside(path, folder) or not path.is_file():
+    if is_url(location) or not is_inside(path, folder) or not path.is_file():
         return Cycle(facts, None, "The trace is not a file inside the run folder, so it is not shown.")
     return Cycle({**facts, "file": storable(path.resolve().relative_to(folder.resolve()))}, path)
-
-
-def own_folder(report: Report, header: Header) -> Path | None:
-    """The folder above the run's traces that holds its record. A report does not name it."""
-    paths = (Path(trace["path"]) for trace in report["traces"] if not is_url(trace["path"]))
-    for folder in dict.fromkeys(parent for path in paths for parent in path.resolve().parents):
-        if (folder / RECORDS).is_dir():
-            runs = find_runs(folder, lambda damage: None, header.rank)
-            if any(
-                attempt.header == header for run in runs for attempt in run.by_rank().get(header.rank, ())
-            ):
-                return folder
-    return None

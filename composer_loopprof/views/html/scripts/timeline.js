@@ -23,7 +23,8 @@ function timelineCard(source, onFlame) {
 
   function slowEntry(slow) {
     const [title, time] = [`Step ${integer(slow.step)}`, duration(slow.seconds)];
-    return { key: `${slow.step} ${slow.seconds}`, group: "Slowest steps", title, time, detail: slow.cause, slow };
+    const detail = joined(slow.cause, slow.start_up && "start-up", slow.traced && "traced");
+    return { key: `${slow.epoch} ${slow.step} ${slow.seconds}`, group: "Slowest steps", title, time, detail, slow };
   }
 
   function renderList() {
