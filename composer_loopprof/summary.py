@@ -2,12 +2,13 @@
 
 import os
 import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
 from .analysis.digest import digest
-from .analysis.ranks import RankSteps
+from .analysis.ranks import RankSteps, peers_of
 from .analysis.report import Report, empty_report, run_report, trace_report
 from .analysis.streams import Stream, streams_of
 from .finisher import finish_leftovers
@@ -18,6 +19,9 @@ from .store.runs import Run
 from .views.csv import render_csv
 from .views.text import render_text
 from .words import ranges
+
+# Wraps the walk over the ranks, which takes a while when there are many.
+Progress = Callable[[list[int]], Iterable[int]]
 
 
 class Summary:
@@ -47,16 +51,20 @@ def load(folder: str | os.PathLike[str], *, run: int | None = None, rank: int | 
 
     By default it shows the newest run, and the timings of its lowest rank.
     """
-    location = os.fspath(folder)
+    return read(os.fspath(folder), run, rank, lambda ranks: ranks)
+
+
+def read(location: str, run: int | None, rank: int | None, progress: Progress) -> Summary:
     if os.path.isfile(location):
         return Summary(_trace_report(location))
     opened = RunFolder(location)
     chosen = opened.run(run)
     opened.damage += finish_leftovers(opened.path, chosen)
-    return _summarize(opened, chosen, rank)
+    return _summarize(opened, chosen, rank, progress)
 
 
 def summarize(attempt: Attempt | None) -> Summary:
+    """One rank's results, inside its training process: whatever goes wrong becomes a warning."""
     if attempt is None:
         return Summary(empty_report([]))
     try:
@@ -68,20 +76,25 @@ def summarize(attempt: Attempt | None) -> Summary:
         ]
         if not own:
             raise ValueError(f"{attempt.record} has been removed")
-    except ValueError as error:
-        return Summary(empty_report([str(error)]))
-    return _summarize(opened, own[0], attempt.header.rank)
+        return _summarize(opened, own[0], attempt.header.rank, lambda ranks: ranks)
+    except Exception as error:
+        return Summary(empty_report([str(error) or type(error).__name__]))
 
 
-def _summarize(folder: RunFolder, run: Run, rank: int | None) -> Summary:
+def _summarize(folder: RunFolder, run: Run, rank: int | None, progress: Progress) -> Summary:
     attempts = run.by_rank()
     rank = min(attempts) if rank is None else rank
     if rank not in attempts:
         raise ValueError(f"the run has no record of rank {rank}; it has {ranges(attempts)}")
     streams = streams_of(folder.record(attempts[rank]))
-    report = run_report(folder.runs, run, streams, rank, folder.notes(run), folder.locate)
+    peers = {}
+    if len(ranks := list(attempts)) > 1:
+        each = (streams if r == rank else streams_of(folder.record(attempts[r])) for r in progress(ranks))
+        peers = peers_of(streams, ranks, each)
+    notes = folder.notes(run)
+    report = run_report(folder.shown, folder.runs, run, streams, rank, peers, notes, folder.locate)
     report["damage"] = folder.damage
-    return Summary(report, streams)
+    return Summary(report, streams, {name: one.rank_steps() for name, one in peers.items()})
 
 
 def _trace_report(path: str) -> Report:

@@ -1,8 +1,23 @@
-"""How late each rank was, step by step."""
+"""How late each rank was, step by step. Only durations are compared, so the clocks need not agree.
 
+A collective makes every rank's step equally long: what one rank loses in its own work, the others lose
+in waiting. So the phases in which ranks wait are set aside, and the rest is compared between ranks.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+
+from ..words import PHASES
+from .streams import Stream
+
+# Ranks times steps. Of a larger run, the last steps are compared.
+MOST_CELLS = 3_000_000
+# From the phase least likely to hold a collective to the most. Composer's are all between its events.
+_ORDER = ("data", "to_device", "loss", "callbacks", "optimizer", "metrics", "other", "forward", "backward")
+_PROFILER = PHASES.index("profiler")
 
 
 @dataclass(frozen=True)
@@ -11,3 +26,105 @@ class RankSteps:
     steps: np.ndarray  # step numbers
     # Ranks by steps: the seconds by which a rank was later than its peers. NaN where it has no such step.
     lateness: np.ndarray
+
+
+class Peers:
+    """Every rank's times in the steps of one stream. Time between steps counts for the step after it."""
+
+    def __init__(self, stream: Stream, ranks: list[int]) -> None:
+        self.stream, self.ranks = stream, ranks
+        keys, steps = _keys(stream), np.flatnonzero(stream.is_step)
+        # Of a step that a resume repeated, the last.
+        _, from_the_end = np.unique(keys[::-1], return_index=True)
+        chosen = np.sort(len(keys) - 1 - from_the_end)[-max(100, MOST_CELLS // len(ranks)) :]
+        self.rows, self._keys = steps[chosen], keys[chosen]
+        self.is_cut = len(chosen) < len(from_the_end)
+        shape = (len(ranks), len(self.rows))
+        self.seconds = {phase: np.zeros(shape, np.float32) for phase in _ORDER}
+        self.is_present = np.zeros(shape, bool)
+        # Tracing on one rank slows them all.
+        self.is_disturbed = np.zeros(len(self.rows), bool)
+        self.nodes = [""] * len(ranks)
+
+    def add(self, index: int, stream: Stream) -> None:
+        if not stream.step_count:
+            return
+        keys, steps = _keys(stream), np.flatnonzero(stream.is_step)
+        order = np.argsort(keys, kind="stable")
+        own = order[np.searchsorted(keys, self._keys, "right", order) - 1]
+        self.is_present[index] = is_present = keys[own] == self._keys
+        own = own[is_present]
+        with_gaps = np.add.reduceat(stream.paced[: steps[-1] + 1], np.r_[0, steps[:-1] + 1])[own]
+        for phase, seconds in self.seconds.items():
+            seconds[index, is_present] = with_gaps[:, PHASES.index(phase)]
+        was_saving = with_gaps[:, _PROFILER] > 0.1 * with_gaps.sum(axis=1)
+        self.is_disturbed[is_present] |= stream.is_traced[steps[own]] | was_saving
+        self.nodes[index] = stream.record.header.node
+
+    @cached_property
+    def is_usual(self) -> np.ndarray:
+        is_usual = ~self.stream.is_start_up[self.rows] & (self.is_present.sum(axis=0) > 1)
+        return is_usual & ~self.is_disturbed if (is_usual & ~self.is_disturbed).any() else is_usual
+
+    def level(self, phase: str) -> np.ndarray:
+        """What the phase takes on the middle rank in each step; of two middle ranks, on the faster."""
+        ordered = np.sort(np.where(self.is_present, self.seconds[phase], np.inf), axis=0)
+        return ordered[(self.is_present.sum(axis=0) - 1) // 2, np.arange(len(self.rows))]
+
+    def excess(self, phase: str) -> np.ndarray:
+        return np.where(self.is_present, self.seconds[phase] - self.level(phase), 0)
+
+    @cached_property
+    def working_phases(self) -> list[str]:
+        """Those in which a rank that takes longer is late, and not waiting."""
+        order = [phase for phase in _ORDER if self.seconds[phase].any()]
+        if self.stream.record.header.host == "composer" or "backward" not in order:
+            order = [phase for phase in order if phase != "other"]
+        working: list[str] = []
+        lateness = np.zeros(self.is_present.shape, np.float32)
+        for phase in order:
+            if phase != "backward" and not _makes_up_for(
+                excess := self.excess(phase), lateness, self.is_usual
+            ):
+                working.append(phase)
+                lateness += excess
+        return working
+
+    def rank_steps(self) -> RankSteps:
+        lateness = np.where(self.is_present, np.float32(0), np.float32(np.nan))
+        for phase in self.working_phases:
+            lateness += self.excess(phase).clip(0)
+        return RankSteps(self.ranks, self.stream.numbers[self.rows], lateness)
+
+
+def _keys(stream: Stream) -> np.ndarray:
+    """An evaluation's step numbers start again with each pass."""
+    return ((stream.rows["epoch"].astype(np.int64) << 40) + stream.numbers)[stream.is_step]
+
+
+def _makes_up_for(excess: np.ndarray, lateness: np.ndarray, is_usual: np.ndarray) -> bool:
+    """Whether a phase takes longest on the ranks that were early, in this step or the one before."""
+
+    def centred(seconds: np.ndarray) -> np.ndarray:
+        seconds = seconds[:, is_usual]
+        return seconds - seconds.mean(axis=0)
+
+    own = centred(excess)
+    # If a few ranks are far above the rest, they are the late ones, whoever waits for them.
+    if len(own) > 2 and (own**3).sum() > 0.2 * (np.abs(own) ** 3).sum():
+        return False
+    for lag in (0, 1):
+        earlier = centred(np.roll(lateness, lag, axis=1))
+        if (own * earlier).sum() < -0.3 * max((earlier**2).sum(), (own**2).sum()):
+            return True
+    return False
+
+
+def peers_of(shown: list[Stream], ranks: list[int], streams: Iterable[list[Stream]]) -> dict[str, Peers]:
+    """`streams` gives each rank's in turn, so that only one record need be in memory."""
+    peers = {stream.name: Peers(stream, ranks) for stream in shown if stream.step_count}
+    for index, of_rank in enumerate(streams):
+        for stream in of_rank:
+            if stream.name in peers:
+                peers[stream.name].add(index, stream)
+    return {name: one for name, one in peers.items() if one.is_present.any(axis=1).sum() > 1}

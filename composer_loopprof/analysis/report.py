@@ -6,8 +6,11 @@ from typing import Any
 
 from ..store.cycles import CycleNote
 from ..store.runs import Run
+from .findings import findings
 from .operators import Digest, operator_tables
 from .overhead import overhead
+from .ranks import Peers
+from .rules import gpu_idle_in_trace
 from .streams import Stream
 from .timings import timings
 
@@ -28,10 +31,12 @@ def empty_report(warnings: list[str]) -> Report:
 
 
 def run_report(
+    folder: str,
     runs: list[Run],
     run: Run,
     streams: list[Stream],
     rank: int,
+    peers: dict[str, Peers],
     notes: list[CycleNote],
     locate: Callable[[CycleNote], str | None],
 ) -> Report:
@@ -41,6 +46,7 @@ def run_report(
     header = attempts[rank][-1].header
     report["run"] = {
         **_identity(runs, run),
+        "folder": folder,
         "host": header.host,
         "rank": rank,
         "ranks": list(attempts),
@@ -49,9 +55,10 @@ def run_report(
         "machine": header.machine,
     }
     report["other_runs"] = [_identity(runs, other) for other in runs if other is not run]
+    digests = {s.name: [n.digest for n in notes if (n.rank, n.stream) == (rank, s.name)] for s in streams}
     for stream in streams:
-        digests = [note.digest for note in notes if (note.rank, note.stream) == (rank, stream.name)]
-        report["streams"][stream.name] = {**timings(stream), **operator_tables(digests)}
+        report["streams"][stream.name] = {**timings(stream), **operator_tables(digests[stream.name])}
+    report["findings"] = [finding.to_dict() for finding in findings(streams, digests, peers)]
     # With `overwrite`, a later cycle may have taken the file of an earlier one.
     latest = {path: note for note in notes if (path := locate(note))}
     report["traces"] = [
@@ -71,8 +78,10 @@ def run_report(
 
 def trace_report(path: str, digest: Digest) -> Report:
     """For a trace file on its own."""
+    idle = gpu_idle_in_trace(digest["gpu"]) if digest["gpu"] else None
     return {
         **empty_report([]),
+        "findings": [idle.to_dict()] if idle else [],
         "trace": {"path": path, "steps": digest["steps"], **operator_tables([digest])},
     }
 

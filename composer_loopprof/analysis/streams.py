@@ -9,6 +9,10 @@ import numpy as np
 
 from ..store.reader import Record
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED, AccountInfo
+from ..words import PHASES
+
+START_UP_STEPS = 3
+_PROFILER = PHASES.index("profiler")
 
 
 @dataclass(frozen=True)
@@ -24,21 +28,22 @@ class Calls:
 class Stream:
     """Arrays have one entry for each of the stream's rows: its steps, and its stretches between steps."""
 
-    def __init__(self, record: Record, index: int, row_of_call: np.ndarray) -> None:
+    def __init__(self, record: Record, index: int) -> None:
         self.record = record
         self.name = list(record.loaders)[index]
         self.loader: dict[str, Any] = record.loaders[self.name]
+        self.expected = [record.accounts[account] for stream, account in record.expected if stream == index]
         self._is_mine = record.rows["stream"] == index
         self.positions = np.flatnonzero(self._is_mine)
         self.rows = record.rows if self._is_mine.all() else record.rows[self._is_mine]
         self.phases = self.rows["phases"]
         self.seconds = self.phases.sum(axis=1, dtype=np.float64)
         self.numbers = self.rows["step"]
-        flags = self.rows["flags"]
+        flags = np.ascontiguousarray(self.rows["flags"])
         self.is_step = flags & BETWEEN_STEPS == 0
         self.is_traced = flags & TRACED != 0
         self.is_first = flags & FIRST_IN_PASS != 0
-        self._row_of_call = row_of_call
+        self.step_count = int(self.is_step.sum())
 
     @property
     def wall_s(self) -> float:
@@ -46,21 +51,33 @@ class Stream:
 
     def calls(self, *kinds: str) -> Iterator[Calls]:
         """One account at a time, so that a long run's are never all in memory twice."""
-        calls = self.record.calls
-        accounts = np.ascontiguousarray(calls["account"])
-        own_row = (np.cumsum(self._is_mine) - 1).astype(np.int32)
         for index, account in enumerate(self.record.accounts):
-            if account.kind in kinds:
-                entries = np.flatnonzero(accounts == index)
-                entries = entries[self._is_mine[self._row_of_call[entries]]]
-                if len(entries):
-                    seconds = calls["seconds"][entries].astype(np.float64)
-                    yield Calls(
-                        account, own_row[self._row_of_call[entries]], calls["count"][entries], seconds
-                    )
+            if account.kind in kinds and (calls := self.calls_of(index)):
+                yield calls
+
+    def calls_of(self, account: int) -> Calls | None:
+        record = self.record
+        entries = np.flatnonzero(record.call_accounts == account)
+        rows = record.call_rows[entries]
+        if len(self.rows) < len(record.rows):
+            is_mine = self._is_mine[rows]
+            entries, rows = entries[is_mine], self._own_row[rows[is_mine]]
+        if not len(entries):
+            return None
+        calls = record.calls.take(entries)
+        return Calls(record.accounts[account], rows, calls["count"], calls["seconds"].astype(np.float64))
+
+    def calls_in(self, row: int) -> np.ndarray:
+        position, rows = self.positions[row], self.record.call_rows
+        first, last = rows.searchsorted(np.array([position, position + 1], rows.dtype))
+        return self.record.calls[first:last]
 
     def per_row(self, calls: Calls) -> np.ndarray:
         return np.bincount(calls.row, calls.seconds, len(self.rows))
+
+    @cached_property
+    def _own_row(self) -> np.ndarray:
+        return np.cumsum(self._is_mine, dtype=np.int32) - 1
 
     @cached_property
     def device(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,8 +87,70 @@ class Stream:
         table = table[self._is_mine[table["row"]]]
         return np.searchsorted(self.positions, table["row"]), table["phases"]
 
+    @cached_property
+    def _is_paced_by_device(self) -> bool:
+        return 2 * len(self.device[0]) > len(self.rows)
+
+    @cached_property
+    def paced(self) -> np.ndarray:
+        """Seconds by phase on the clock that sets the pace: the GPU's, if most rows have its times."""
+        if not self._is_paced_by_device:
+            return self.phases
+        rows, seconds = self.device
+        paced = self.phases.copy()
+        paced[rows] = seconds
+        return paced
+
+    @cached_property
+    def attempts_first_steps(self) -> np.ndarray:
+        return np.array([steps[0] for _, steps in self._attempts() if len(steps)], int)
+
+    def _attempts(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each attempt's first row, and the rows of its steps."""
+        starts = np.searchsorted(self.positions, self.record.attempt_starts)
+        for start, end in zip(starts, [*starts[1:], None], strict=True):
+            yield start, start + np.flatnonzero(self.is_step[start:end])
+
+    @cached_property
+    def is_start_up(self) -> np.ndarray:
+        """Each attempt's first steps, and as many more as stay slow, with all that comes before them."""
+        is_start_up = np.zeros(len(self.rows), bool)
+        for start, steps in self._attempts():
+            if len(steps):
+                count = min(START_UP_STEPS, (len(steps) + 2) // 4)
+                seconds = self.seconds[steps]
+                is_slow = seconds[count : len(steps) // 5] > 2 * np.median(seconds)
+                count += int(np.logical_and.accumulate(is_slow).sum())
+                is_start_up[start : steps[count - 1] + 1 if count else steps[0]] = True
+        return is_start_up
+
+    @cached_property
+    def is_usual(self) -> np.ndarray:
+        """The steps that conclusions rest on. Traced ones are among them only for want of others."""
+        is_usual = self.is_step & ~self.is_start_up
+        conditions = [~self.is_traced]
+        if self._is_paced_by_device:
+            conditions.append(np.bincount(self.device[0], minlength=len(self.rows)) > 0)
+        for condition in conditions:
+            if (is_usual & condition).any():
+                is_usual &= condition
+        return is_usual
+
+    @cached_property
+    def usual_step_s(self) -> float:
+        return float(np.median(self.seconds[self.is_usual]))
+
+    @cached_property
+    def steady_s(self) -> float:
+        """What the stream would have taken without start-up and without the profiler."""
+        if not self.step_count:
+            return 0.0
+        own = self.seconds - self.phases[:, _PROFILER]
+        return float(
+            own[self.is_usual].mean() * self.step_count + own[~self.is_step & ~self.is_start_up].sum()
+        )
+
 
 def streams_of(record: Record) -> list[Stream]:
-    row_of_call = np.repeat(np.arange(len(record.rows), dtype=np.int32), record.rows["calls"])
-    streams = (Stream(record, index, row_of_call) for index in range(len(record.loaders)))
+    streams = (Stream(record, index) for index in range(len(record.loaders)))
     return [stream for stream in streams if len(stream.rows)]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..words import PHASES
+from .slowest import slowest_steps
 from .stats import stats
 from .streams import Calls, Stream
 
@@ -33,6 +34,7 @@ def timings(stream: Stream) -> dict[str, Any]:
         "markers": _rows(stream, "marker"),
         "between_events": _rows(stream, "gap"),
         "garbage_collection": next(iter(_rows(stream, "gc")), None),
+        "slowest_steps": slowest_steps(stream),
         "loader": stream.loader,
     }
     _add_device_times(stream, result)
@@ -40,7 +42,10 @@ def timings(stream: Stream) -> dict[str, Any]:
 
 
 def _rows(stream: Stream, kind: str) -> list[dict[str, Any]]:
-    return sorted((_row(stream, calls) for calls in stream.calls(kind)), key=lambda row: -row["total_s"])
+    nothing = np.zeros(0, int)
+    rows = {a: _row(stream, Calls(a, nothing, nothing, nothing)) for a in stream.expected if a.kind == kind}
+    rows.update((calls.account, _row(stream, calls)) for calls in stream.calls(kind))
+    return sorted(rows.values(), key=lambda row: -row["total_s"])
 
 
 def _row(stream: Stream, calls: Calls) -> dict[str, Any]:

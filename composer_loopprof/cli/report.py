@@ -1,6 +1,7 @@
 """Show where a run's time went."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,15 +29,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..summary import load
+    from ..summary import read
 
     with users_input():
-        summary = load(arguments.folder, run=arguments.run, rank=arguments.rank)
+        summary = read(arguments.folder, arguments.run, arguments.rank, _progress)
     report = summary.to_dict()
     for line in report.get("damage", ()):
         tell(line)
     emit(_render(summary, arguments.format), arguments.output)
     return 2 if report.get("damage") and not report["streams"] else 0
+
+
+def _progress(ranks: list[int]) -> Iterable[int]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return track(ranks, "Reading ranks", console=console, transient=True, disable=not console.is_terminal)
 
 
 def _render(summary: "Summary", format: str) -> str:

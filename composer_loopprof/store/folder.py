@@ -20,6 +20,8 @@ class RunFolder:
         self.path = local or (self._download() if self.is_remote else Path(location).expanduser())
         if not self.path.is_dir():
             raise ValueError(f"{location} {'is not a folder' if self.path.exists() else 'does not exist'}")
+        # What the paths of its traces start with.
+        self.shown = location.rstrip("/") if self.is_remote else str(self.path.absolute())
         self.runs = find_runs(self.path, self._note_damage, only_rank)
         if not self.runs:
             raise ValueError(
@@ -63,6 +65,6 @@ class RunFolder:
     def locate(self, note: CycleNote) -> str | None:
         """Where a cycle's trace is; None if it has been removed."""
         if self.is_remote and not Path(note.path).is_absolute():
-            return f"{self.location.rstrip('/')}/{note.path}"
+            return f"{self.shown}/{note.path}"
         path = (self.path / note.path).absolute()
         return str(path) if path.exists() else None

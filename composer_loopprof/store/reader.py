@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,13 +33,24 @@ class Record:
     attempt_starts: list[int]
     slow_steps: list[SlowStep] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # The stream and account of each handler that a host declared, whether or not it ran.
+    expected: list[tuple[int, int]] = field(default_factory=list)
+
+    @cached_property
+    def call_rows(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.rows), dtype=np.int32), self.rows["calls"])
+
+    @cached_property
+    def call_accounts(self) -> np.ndarray:
+        """A copy that is quick to search."""
+        return np.ascontiguousarray(self.calls["account"])
 
 
 def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> Record:
     buffers = {name: bytearray() for name in _TABLES}
     accounts: dict[AccountInfo, int] = {}
     loaders: dict[str, dict[str, Any]] = {}
-    slow_steps, warnings, attempt_starts = [], [], []
+    slow_steps, warnings, expected, attempt_starts = [], [], [], []
     for attempt in attempts:
         offsets = {name: len(buffer) for name, buffer in buffers.items()}
         first_row = offsets["rows"] // ROW.itemsize
@@ -57,6 +69,7 @@ def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -
                 spans = [(account_ids[account], start, length) for account, start, length in step.spans]
                 slow_steps.append(SlowStep(first_row + step.row, spans))
             warnings += chunk.warnings
+            expected += [(stream_ids[stream], account_ids[account]) for stream, account in chunk.expected]
         delay = attempt.header.started - attempts[0].header.started
         _renumber(buffers, offsets, account_ids, stream_ids, first_row, delay)
     tables = {name: np.frombuffer(buffers[name], dtype) for name, dtype in _TABLES.items()}
@@ -68,6 +81,7 @@ def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -
         attempt_starts=attempt_starts,
         slow_steps=slow_steps,
         warnings=list(dict.fromkeys(warnings)),
+        expected=list(dict.fromkeys(expected)),
     )
 
 

@@ -1,7 +1,7 @@
 """Plain-text tables that fit a terminal, whatever names they hold."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
@@ -28,6 +28,14 @@ def paragraph(text: str, first: str = "", rest: str = "") -> list[str]:
     return textwrap.wrap(
         printable(text), width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
+
+
+def notices(texts: Iterable[str]) -> list[str]:
+    return [line for text in texts for line in paragraph(text, "! ", "  ")]
+
+
+def join_sections(sections: Iterable[list[str]]) -> str:
+    return "\n\n".join("\n".join(section) for section in sections if section)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: Sequence[int] = (0,)) -> list[str]:

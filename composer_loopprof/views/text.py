@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..analysis.report import Report
-from ..words import counted, duration, ranges
-from .tables import bar, paragraph, percent, seconds, table
+from ..words import counted, duration, printable, ranges
+from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
 _ROWS = 8
+_FEW = 5
 
 
 def render_text(report: Report) -> str:
-    return "\n\n".join("\n".join(section) for section in _sections(report) if section)
+    return join_sections(_sections(report))
 
 
 def _sections(report: Report) -> Iterator[list[str]]:
@@ -22,23 +23,20 @@ def _sections(report: Report) -> Iterator[list[str]]:
         return
     if run := report["run"]:
         yield _heading(run)
-    yield [
-        line
-        for text in (*report.get("damage", ()), *report["warnings"])
-        for line in paragraph(text, "! ", "  ")
-    ]
+    yield notices((*report.get("damage", ()), *report["warnings"]))
     if not report["streams"]:
         yield ["No step has been timed."]
         return
-    yield findings_section(report["findings"])
-    for name, stream in report["streams"].items():
+    yield findings_section(report["findings"]) or ["Nothing to fix was found."]
+    for name, stream in sorted(report["streams"].items(), key=lambda item: -item[1]["wall_s"]):
         yield [*_stream_heading(name, stream), *_phases(stream)]
         yield _calls("callback", stream["callbacks"], stream["wall_s"])
         yield _calls("marker", stream["markers"], stream["wall_s"])
         if stream["phases"].get("other", {}).get("share", 0) > 0.1:
-            yield _calls("other, between events", stream["between_events"], stream["wall_s"])
+            yield _calls("other, between events", stream["between_events"], stream["wall_s"], _FEW)
+        yield _slowest_steps(stream)
         yield from _traced_work(stream)
-    yield _traces(report["traces"])
+    yield _traces(report["traces"], report["run"]["folder"])
     yield _overhead(report["overhead"])
     if others := report["other_runs"]:
         listed = "; ".join(f"{other['number']}: {other['name']}, {other['started']}" for other in others[-5:])
@@ -57,7 +55,9 @@ def _heading(run: dict[str, Any]) -> list[str]:
 def findings_section(findings: list[dict[str, Any]]) -> list[str]:
     lines = ["What to fix"] if findings else []
     for number, finding in enumerate(findings, start=1):
-        lines += paragraph(f"{duration(finding['seconds'])}: {finding['evidence']}", f"{number:3}. ", "     ")
+        at_stake = f", {duration(finding['seconds'])} at stake" if finding["seconds"] else ""
+        lines.append(f"{number:3}. {finding['kind']}{at_stake}")
+        lines += paragraph(finding["evidence"], "     ", "     ")
         lines += paragraph(finding["advice"], "     -> ", "        ")
     return lines
 
@@ -71,9 +71,9 @@ def _stream_heading(name: str, stream: dict[str, Any]) -> list[str]:
     return paragraph(text)
 
 
-def _spread(row: dict[str, Any]) -> list[str]:
+def _spread(row: dict[str, Any], *keys: str) -> list[str]:
     longest = "-" if row["max_s"] is None else f"{duration(row['max_s'])} ({row['max_step']})"
-    return [seconds(row["mean_s"]), seconds(row["p50_s"]), seconds(row["p95_s"]), longest]
+    return [*(seconds(row[f"{key}_s"]) for key in keys), longest]
 
 
 def _phases(stream: dict[str, Any]) -> list[str]:
@@ -81,9 +81,8 @@ def _phases(stream: dict[str, Any]) -> list[str]:
     rows = []
     for name, row in sorted(stream["phases"].items(), key=lambda item: -item[1]["total_s"]):
         device = [seconds(row["device"]["total_s"])] if waits else []
-        rows.append(
-            [name, duration(row["total_s"]), *device, percent(row["share"]), *_spread(row), bar(row["share"])]
-        )
+        spread, share = _spread(row, "mean", "p50", "p95"), row["share"]
+        rows.append([name, duration(row["total_s"]), *device, percent(share), *spread, bar(share)])
     header = [
         "phase",
         *(["host", "device"] if waits else ["total"]),
@@ -101,24 +100,44 @@ def _phases(stream: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _calls(title: str, rows: list[dict[str, Any]], wall: float) -> list[str]:
-    shown = [row for row in rows[:_ROWS] if title == "marker" or row["total_s"] >= 0.001 * wall]
+def _calls(title: str, rows: list[dict[str, Any]], wall: float, most: int = _ROWS) -> list[str]:
+    def label(row: dict[str, Any]) -> str:
+        return f"{row['name']} at {row['event']}" if row.get("event") else row["name"]
+
+    called = [row for row in rows if row["count"]]
+    shown = [row for row in called[:most] if title == "marker" or row["total_s"] >= 0.001 * wall]
     cells = [
         [
-            f"{row['name']} at {row['event']}" if row.get("event") else row["name"],
+            label(row),
             duration(row["total_s"]),
             percent(row["total_s"] / wall),
             f"{row['count']:,}",
-            *(_spread(row) if row["count"] else ["not triggered", "", "", ""]),
+            *_spread(row, "mean", "p95"),
         ]
         for row in shown
     ]
-    lines = (
-        table([title, "total", "share", "calls", "mean", "p50", "p95", "max (step)"], cells) if shown else []
-    )
-    if shown and (rest := rows[len(shown) :]):
-        lines.append(f"  and {len(rest)} more, {duration(sum(row['total_s'] for row in rest))} together")
+    lines = table([title, "total", "share", "calls", "mean", "p95", "max (step)"], cells) if shown else []
+    if rest := called[len(shown) :]:
+        what = f"and {len(rest)} more" if shown else f"{title}: {counted(len(rest), 'small row')}"
+        lines.append(f"  {what}, {duration(sum(row['total_s'] for row in rest))} together")
+    if idle := [label(row) for row in rows if not row["count"]]:
+        lines += paragraph(f"not triggered: {', '.join(idle)}", "  ", "    ")
     return lines
+
+
+def _slowest_steps(stream: dict[str, Any]) -> list[str]:
+    """Those that stand out."""
+    rows = [
+        [
+            row["step"],
+            row["epoch"],
+            duration(row["seconds"]),
+            row["cause"] + (" (start-up)" if row["start_up"] else " (traced)" if row["traced"] else ""),
+        ]
+        for row in stream["slowest_steps"][:_FEW]
+        if row["seconds"] > 1.25 * stream["step"]["p50_s"]
+    ]
+    return table(["slowest step", "epoch", "time", "cause"], rows, left=(0, 3)) if rows else []
 
 
 def _traced_work(source: dict[str, Any]) -> Iterator[list[str]]:
@@ -131,23 +150,30 @@ def _traced_work(source: dict[str, Any]) -> Iterator[list[str]]:
         )
         if gpu["communication_kernels"]:
             exposed = duration(gpu["exposed_communication_s"])
-            text += f" Communication takes {duration(gpu['communication_s'])}; {exposed} is not hidden by compute."
+            text += f" Communication takes {duration(gpu['communication_s'])}; "
+            text += f"{exposed} is not hidden by compute."
         yield paragraph(text, "  ", "  ")
     for title, rows in (("kernel", source["kernels"]), ("operator", source["operators"])):
-        cells = [[r["name"], r["phase"] or "-", duration(r["self_s"]), f"{r['count']:,}"] for r in rows[:5]]
+        cells = [
+            [r["name"], r["phase"] or "-", duration(r["self_s"]), f"{r['count']:,}"] for r in rows[:_FEW]
+        ]
         if cells:
             yield table([f"{title} (traced steps)", "phase", "self time", "calls"], cells, left=(0, 1))
 
 
-def _traces(traces: list[dict[str, Any]]) -> list[str]:
+def _traces(traces: list[dict[str, Any]], folder: str) -> list[str]:
+    """Paths are never cut or wrapped, so that they can be copied."""
     if not traces:
         return []
-    rows = [
-        [t["stream"], t["rank"], ranges(t["steps"]) + (" (partial)" if t["partial"] else ""), t["path"]]
-        for t in traces[-5:]
-    ]
-    title = counted(len(traces), "trace") + (", the last 5:" if len(traces) > 5 else ":")
-    return [title, *table(["stream", "rank", "steps", "file"], rows, left=(0, 2, 3))]
+    which = f", the last {_FEW}," if len(traces) > _FEW else ""
+    lines = [f"{counted(len(traces), 'trace')}{which} in {printable(folder)}"]
+    for trace in traces[-_FEW:]:
+        facts = [trace["stream"], f"steps {ranges(trace['steps'])}"]
+        facts += ["partial"] * trace["partial"] + [trace["reason"]] * (trace["reason"] != "schedule")
+        path, about = printable(trace["path"].removeprefix(f"{folder}/")), f"({', '.join(facts)})"
+        line = f"  {path}  {printable(about)}"
+        lines += [line] if len(line) <= WIDTH else [f"  {path}", *paragraph(about, "    ", "    ")]
+    return lines
 
 
 def _overhead(cost: dict[str, Any]) -> list[str]:
@@ -158,7 +184,7 @@ def _overhead(cost: dict[str, Any]) -> list[str]:
     text += f"and about {duration(cost['timing_s'])} to time every step."
     if slower := cost["slower_after_cycle"]:
         text += (
-            f" Steps stayed {slower:.0%} slower after the first cycle. On a GPU that can be CUPTI staying attached: "
-            "try TEARDOWN_CUPTI=1 (not with CUDA graphs), or trace fewer ranks."
+            f" Steps stayed {slower:.0%} slower after the first cycle. On a GPU that can be CUPTI staying "
+            "attached: try TEARDOWN_CUPTI=1 (not with CUDA graphs), or trace fewer ranks."
         )
     return paragraph(text)

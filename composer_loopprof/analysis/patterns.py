@@ -1,0 +1,86 @@
+"""Shapes in a series of times: spikes, their period, and growth."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from .costs import Cost
+from .finding import LEAST_REPEATED_S, LEAST_SINGLE_S
+
+_LEAST_SPIKE_S = 0.008
+_CHANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Spikes:
+    rows: np.ndarray
+    extra: np.ndarray  # seconds over the usual, in each of the rows
+    period: int | None
+
+
+def spikes_in(cost: Cost) -> Spikes | None:
+    """The steps in which it took much longer than usual, unless a busy machine could have done that."""
+    stream = cost.stream
+    usual_step = stream.usual_step_s
+    extra = np.where(stream.is_step & ~stream.is_start_up, cost.seconds - cost.median_s, 0)
+    if (is_slowed := stream.is_traced & ~stream.is_usual).any():
+        extra[is_slowed] -= max(0.0, np.median(extra[is_slowed]))
+    least = max(_LEAST_SPIKE_S, usual_step / 2)
+    sizes = np.sort(extra[stream.is_usual & (extra >= least)])
+    if not len(sizes):
+        return None
+
+    def over(size: float) -> Spikes:
+        rows = np.flatnonzero(extra >= size)
+        period = period_of(stream.numbers[rows]) if stream.is_usual[rows].sum() > 1 else None
+        return Spikes(rows, extra[rows].astype(np.float64), period)
+
+    # Noise among small spikes can hide the period of the large ones.
+    for size in (least, max(least, 0.7 * np.median(sizes[len(sizes) * 3 // 4 :]))):
+        if (spikes := over(size)).period:
+            return spikes
+    # A busy machine hits each part of a step in proportion to its length.
+    size = max(least, LEAST_REPEATED_S)
+    hits = int((sizes >= size).sum())
+    slow_steps = int((stream.seconds[stream.is_usual] >= usual_step + size).sum())
+    quiet_share = cost.quantile(0.25) / max(np.quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
+    if hits >= 3 and _is_beyond_chance(hits, max(hits, slow_steps), max(0.05, quiet_share)):
+        return over(size)
+    size = max(LEAST_SINGLE_S, 2 * usual_step)
+    return over(size) if sizes[-1] >= size else None
+
+
+def _is_beyond_chance(hits: int, trials: int, share: float) -> bool:
+    """By Chernoff's bound on the binomial distribution."""
+    rate = hits / trials
+    if rate <= share:
+        return False
+    divergence = rate * math.log(rate / share)
+    if rate < 1:
+        divergence += (1 - rate) * math.log((1 - rate) / (1 - share))
+    return math.exp(-trials * divergence) < 2 * _CHANCE
+
+
+def period_of(steps: np.ndarray) -> int | None:
+    """The distance that two thirds of at least three steps keep, to within a tenth."""
+    distances = np.diff(steps)
+    distances = distances[distances > 0]  # an evaluation's numbers start again with each pass
+    if len(distances) < 2:
+        return None
+    period = int(np.quantile(distances, 0.5, method="lower"))
+    is_regular = np.abs(distances - period) <= period // 10
+    return period if period > 1 and is_regular.mean() >= 2 / 3 else None
+
+
+def levels_of(series: np.ndarray, parts: int, quantile: float = 0.25) -> np.ndarray:
+    """A low quantile of each part: whatever disturbs a run only adds."""
+    return np.array([np.quantile(part, quantile) for part in np.array_split(series, parts)])
+
+
+def is_gradual(levels: np.ndarray) -> bool:
+    """Whether growth is spread over the run: one part may stand still, and none falls."""
+    tenth = (levels[-1] - levels[0]) / 10
+    changes = sorted(later - earlier for earlier, later in pairwise(levels))
+    return bool(tenth > 0 and changes[0] > -tenth and changes[1] >= tenth)

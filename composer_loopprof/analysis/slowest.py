@@ -1,0 +1,75 @@
+"""A stream's slowest steps, and what made them slow."""
+
+from typing import Any
+
+import numpy as np
+
+from ..words import PHASES
+from .streams import Stream
+
+LISTED = 10
+_STEPS_COMPARED = 200
+
+
+def slowest_steps(stream: Stream) -> list[dict[str, Any]]:
+    steps = np.flatnonzero(stream.is_step)
+    if len(steps) > LISTED:
+        steps = np.sort(steps[np.argpartition(-stream.seconds[steps], LISTED)[:LISTED]])
+    causes = Causes(stream)
+    return [
+        {
+            "step": int(stream.numbers[row]),
+            "epoch": int(stream.rows["epoch"][row]),
+            "seconds": float(stream.seconds[row]),
+            "cause": causes.of(np.array([row])),
+            "traced": bool(stream.is_traced[row]),
+            "start_up": bool(stream.is_start_up[row]),
+        }
+        for row in steps[np.argsort(-stream.seconds[steps], kind="stable")]
+    ]
+
+
+class Causes:
+    """Compares steps with a sample of the usual ones. Columns are the phases, then the record's accounts."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        accounts = stream.record.accounts
+        self._labels = [*PHASES, *(account.label for account in accounts)]
+        self._kinds = np.array(["phase"] * len(PHASES) + [a.kind.replace("phase", "") for a in accounts])
+        usual = self._sample(np.flatnonzero(stream.is_usual))
+        self._usual = np.median(usual, axis=0) if len(usual) else np.zeros(len(self._labels))
+
+    def of(self, rows: np.ndarray) -> str:
+        """The part that grew most. In steps that are hardly slower than usual, the largest part."""
+        seconds = self._sample(rows).mean(axis=0)
+        is_part = np.isin(self._kinds, ("phase", "callback"))
+        if seconds[is_part].sum() >= 1.25 * self._usual[is_part].sum():
+            seconds = seconds - self._usual
+        largest = self._largest(seconds, is_part)
+        # Collections and markers lie inside the parts.
+        collection = self._largest(seconds, self._kinds == "gc")
+        if self._kinds[collection] == "gc" and seconds[collection] > 0.5 * seconds[largest]:
+            return self._labels[collection]
+        marker = self._largest(seconds, self._kinds == "marker")
+        if self._kinds[marker] == "marker" and 0.75 < seconds[marker] / max(seconds[largest], 1e-9) < 1.1:
+            return f"{self._labels[largest]} (marker {self._labels[marker]})"
+        return self._labels[largest]
+
+    @staticmethod
+    def _largest(seconds: np.ndarray, among: np.ndarray) -> int:
+        return int(np.where(among, seconds, -np.inf).argmax())
+
+    def _sample(self, rows: np.ndarray) -> np.ndarray:
+        stream, accounts = self._stream, self._stream.record.accounts
+        rows = rows[:: len(rows) // _STEPS_COMPARED + 1]
+        phases, calls = stream.paced[rows].astype(np.float64), np.zeros((len(rows), len(accounts)))
+        for index, row in enumerate(rows):
+            entries = stream.calls_in(row)
+            calls[index] = np.bincount(entries["account"], entries["seconds"], len(accounts))
+        share_lost = np.minimum(1, phases / np.maximum(stream.phases[rows], 1e-9))
+        for column in np.flatnonzero(calls.any(axis=0)):
+            if (account := accounts[column]).kind == "callback":
+                calls[:, column] *= share_lost[:, account.phase]
+                phases[:, account.phase] -= calls[:, column]
+        return np.hstack([phases, calls])
