@@ -1,0 +1,199 @@
+"""PyTorch-Ignite. One engine is one stream, and one iteration is one step."""
+
+import functools
+import inspect
+import os
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import count
+from threading import get_ident
+from typing import Any
+
+from ..record.accounts import Account
+from ..record.recorder import Recorder
+from .adapter import Adapter
+from .callbacks import Dispatch, Names, is_a
+from .driver import DATA
+from .seams import timed
+
+# Ignite calls iter() or next() on the loader once the handlers of these are done.
+_BEFORE_DATA = {"EPOCH_STARTED", "GET_BATCH_STARTED", "DATALOADER_STOP_ITERATION", "TERMINATE_SINGLE_EPOCH"}
+_IN_A_STEP = {"GET_BATCH_STARTED", "GET_BATCH_COMPLETED", "ITERATION_STARTED", "ITERATION_COMPLETED"}
+_CUT_SHORT = {"EXCEPTION_RAISED", "INTERRUPT", "TERMINATE", "TERMINATE_SINGLE_EPOCH"}
+_AFTER_BATCHES = {"EPOCH_STARTED", "EPOCH_COMPLETED", "COMPLETED"}
+
+_engines: "weakref.WeakSet[Ignite]" = weakref.WeakSet()
+
+
+class Ignite(Adapter):
+    NAME = "Ignite"
+    CALLS = ("run",)
+    SEAMS = ("_fire_event", "_process_function", "_event_handlers", "_handler_wrapper", "state.iteration")
+    TAKES_MODEL = True
+
+    def hook(self, method: str) -> None:
+        _engines.add(self)
+        self.stream = self.stream or self._free_name()
+        self._is_started = False
+        self._handlers = _Handlers(self.driver.recorder, self.host)
+        self._processing = self.driver.profiler.marker("process_function")
+        self.shadow(self.host, "_fire_event", self._fire)
+        self.shadow(self.host, "_process_function", self._process)
+
+    def _free_name(self) -> str:
+        function = getattr(self.host._process_function, "__name__", "")
+        if self.driver.recorder.call is None and not re.search("eval|valid|infer|predict", function):
+            return "train"
+        taken = {other.stream for other in list(_engines) if other.driver is self.driver}
+        return next(name for n in count(1) if (name := "eval" if n == 1 else f"eval#{n}") not in taken)
+
+    def _start(self, first_event: str) -> None:
+        """Only now has `run()` decided whether to resume. After an interrupt, any event may come first."""
+        self._is_started, self._has_epoch = True, first_event not in ("STARTED", "EPOCH_STARTED")
+        with self.faults.guard("hooking into Ignite"):
+            state = self.host.state
+            self.start(self.stream, resumed=state.iteration > 0)
+            done = state.iteration - (first_event == "ITERATION_STARTED")
+            self._open(state.epoch - (first_event != "STARTED"), done, done % (state.epoch_length or 1))
+            self._expect_handlers()
+            self.stack.callback(self._expect_handlers)
+
+    def _open(self, epoch: int, first_step: int, first_batch: int = 0) -> None:
+        state = self.host.state
+        place = {"epoch": epoch, "first_step": first_step, "first_batch": first_batch}
+        self.open_lap(str(self.stream), state.dataloader, length=state.epoch_length, **place)
+
+    def _expect_handlers(self) -> None:
+        with self.faults.guard("listing the handlers"):
+            if self.call:
+                for account in self._handlers.accounts():
+                    self.call.expect(str(self.stream), account)
+
+    def _fire(self, fire: Callable[..., Any], /, event: Any, *args: Any, **kwargs: Any) -> Any:
+        name = getattr(event, "_name_", event)
+        if not self._is_started:
+            self._start(name)
+        lap = self.lap
+        if lap is None or self.timeline.thread != get_ident():
+            return fire(event, *args, **kwargs)
+        if is_loops := not lap.events_running:
+            if name in _IN_A_STEP:
+                lap.begin_step()
+            else:
+                lap = self._between_steps(name) or lap
+        if self.host._event_handlers.get(event):  # never indexed: a key for EXCEPTION_RAISED swallows errors
+            lap.events_running += 1
+            try:
+                self._handlers.run(name, fire, (event, *args), kwargs)
+            finally:
+                lap.events_running -= 1
+        else:
+            fire(event, *args, **kwargs)
+        if is_loops:
+            if name == "ITERATION_COMPLETED":
+                lap.end_batch()
+            elif name in _BEFORE_DATA:
+                lap.switch(DATA)
+        return None
+
+    def _between_steps(self, name: str) -> Any:
+        assert self.lap
+        self.lap.switch(None)
+        if name in _CUT_SHORT:
+            self.lap.cut_short()
+        elif name in _AFTER_BATCHES:
+            self.lap.end_batches()  # the last fetch from a loader of unknown length is still open
+        if name == "EPOCH_STARTED":
+            if self._has_epoch:  # the first epoch shares its pass with the handlers of STARTED
+                self._open(self.host.state.epoch - 1, self.host.state.iteration)
+            self._has_epoch = True
+        return self.lap
+
+    def _process(self, process: Callable[..., Any], engine: Any, batch: Any) -> Any:
+        if not self._is_started:
+            self._start("ITERATION_STARTED")
+        lap = self.lap
+        if lap is None or self.timeline.thread != get_ident():
+            return process(engine, batch)
+        if lap.stream.step is None:
+            lap.begin_step()
+        lap.events_running += 1
+        self._processing.start()
+        try:
+            return process(engine, batch)
+        finally:
+            self._processing.finish()
+            lap.events_running -= 1
+
+
+class _Handlers(Dispatch):
+    """A member is one of Ignite's (function, args, kwargs) entries."""
+
+    def __init__(self, recorder: Recorder, engine: Any) -> None:
+        super().__init__(recorder, engine, "_event_handlers")
+        self._engine = engine
+        # Removing a handler rebuilds the other entries, but each keeps its own dict of kwargs.
+        self._by_event: defaultdict[str, Names] = defaultdict(
+            lambda: Names(_name_of, lambda entry: id(entry[2]))
+        )
+
+    def __getitem__(self, event: Any) -> Any:
+        self._attributes["_event_handlers"] = real = self._real
+        return self.each(real[event])
+
+    def __iter__(self) -> Any:
+        return iter(self.give_back())
+
+    def names(self, event: Any) -> Names:
+        return self._by_event[event]
+
+    def accounts(self) -> list[Account]:
+        accounts = []
+        for event, entries in list(self._engine._event_handlers.items()):
+            names = self.names(name := getattr(event, "_name_", event))
+            names.update(entries)
+            accounts += [self._account_of(entry, names[entry], name) for entry in entries]
+        return accounts
+
+    def _account_of(self, entry: Any, name: str, event: str) -> Account:
+        return self.account(name, event, saves_checkpoints=is_a(_innermost(entry[0]), "Checkpoint"))
+
+    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, Account | None]:
+        account = self._account_of(member, name, event)
+        if not (parts := _filter_parts(member[0])):
+            return member, account
+        # Ignite's own filter around the timed handler, so that only real calls count.
+        handler = functools.partial(timed, self._timeline, account, parts["handler"])
+        filtered = self._engine._handler_wrapper(handler, parts["event_name"], parts["event_filter"])
+        return (filtered, *member[1:]), None
+
+
+def _filter_parts(handler: Any) -> dict[str, Any]:
+    if inspect.isfunction(handler) and hasattr(handler, "_parent"):
+        cells = dict(zip(handler.__code__.co_freevars, handler.__closure__ or (), strict=True))
+        if cells.keys() >= {"handler", "event_name", "event_filter"}:
+            return {name: cell.cell_contents for name, cell in cells.items()}
+    return {}
+
+
+def _innermost(handler: Any) -> Any:
+    handler = _filter_parts(handler).get("handler", handler)
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return handler
+
+
+def _name_of(entry: Any) -> str:
+    handler = _innermost(entry[0])
+    if inspect.ismethod(handler) and not isinstance(handler.__self__, type):
+        return f"{type(handler.__self__).__name__}.{handler.__name__}"
+    name = getattr(handler, "__qualname__", type(handler).__name__).rpartition("<locals>.")[2]
+    if name.endswith("<lambda>"):
+        code = inspect.unwrap(handler).__code__
+        return f"<lambda> at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return name
+
+
+ADAPTER = Ignite

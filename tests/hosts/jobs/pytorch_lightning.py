@@ -1,0 +1,5 @@
+from . import lightning
+
+
+class Job(lightning.Job):
+    package = "pytorch_lightning"
