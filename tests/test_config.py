@@ -1,7 +1,6 @@
 """The `profiler:` block. Whole jobs are in under_composer/test_train.py."""
 
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -77,10 +76,13 @@ def test_empty_braces_are_the_defaults():
         ("folder: '{runname}'", "folder: cannot use {runname}; did you mean `run_name`?"),
         ("ranks: [0, a]", "ranks: expected a list in which each is an integer or null, not [0, 'a']"),
         ("ranks: [-1]", "ranks: must be a list of rank numbers, not [-1]"),
+        ("trace_on_slowdown: -1", "trace_on_slowdown: "),
+        ("trace_on_slowdown: {steps: 0}", "trace_on_slowdown.steps: "),
+        ("trace_on_slowdown: {cooldown: 1}", "trace_on_slowdown.cooldown: "),
         ("trace_handlers: []", "trace_handlers: cannot be set here; use json_trace_handler"),
         ('"a\\e[0m\\n": 1', "a\\x1b[0m\\n: unknown key"),
         ("folder: ${nowhere}", "folder: Interpolation key 'nowhere' not found"),
-        ("folder: ???", "folder: Missing mandatory value"),
+        ("folder: ???", "folder: has no value yet"),
     ],
 )
 def test_a_mistake_is_named_by_its_whole_path(block, message):
@@ -110,15 +112,9 @@ def test_a_malformed_file_is_refused_with_the_cause(content, message):
     assert refusal(content) == message
 
 
-@pytest.mark.parametrize("name", ["trace_on_slowdown", "trace_on_slowdown.steps"])
-def test_a_constructor_may_name_a_key_inside_an_argument(name):
-    class Refusing(Profiler):
-        def __init__(self, trace_on_slowdown: float | Mapping[str, float] | None = None):
-            raise ValueError(f"{name} must be positive")
-
-    with pytest.raises(ValueError, match=f"^job.yaml: profiler.{name}: must be positive$"):
-        Path("job.yaml").write_text("profiler:\n  trace_on_slowdown: {steps: 0}")
-        Refusing.from_yaml("job.yaml")
+@pytest.mark.parametrize("value", ["2.5", "{factor: 2.5}"])
+def test_trace_on_slowdown_is_a_factor_or_a_block(value):
+    assert read(f"profiler:\n  trace_on_slowdown: {value}")._settings.slowdown.factor == 2.5
 
 
 def test_other_causes_are_named():

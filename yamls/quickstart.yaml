@@ -22,7 +22,7 @@ model:
 
 train_dataloader:
   _target_: composer_loopprof.demo.loader
-  dataset: {_target_: composer_loopprof.demo.SourceText, samples: 1280}
+  dataset: {_target_: composer_loopprof.demo.SourceText, samples: 960}
   batch_size: 32
   shuffle: true
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..words import printable, suggestion
 from .limits import MAX_BYTES, check_references, check_size
@@ -125,4 +125,9 @@ def _describe(error: Exception) -> str:
     if isinstance(error, OSError):
         return error.strerror or str(error)
     first_line = str(error).partition("\n")[0]
-    return f"{key}: {first_line}" if (key := getattr(error, "full_key", None)) else first_line
+    key = getattr(error, "full_key", None)
+    if "Missing mandatory value: " in first_line:
+        if not isinstance(error, MissingMandatoryValue):  # the message ends with the reference to it
+            key = first_line.rpartition(" ")[2]
+        return f"{key}: has no value yet; replace the ??? or add the override {key}=..."
+    return f"{key}: {first_line}" if key else first_line

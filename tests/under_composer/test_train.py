@@ -84,7 +84,7 @@ def test_resnet_trains_on_a_folder_of_images(loopprof):
 def test_resnet_asks_for_its_images(loopprof):
     status, _, err = loopprof("train", ROOT / "yamls/resnet.yaml")
     assert status == 2
-    assert "variables.images" in err
+    assert "add the override variables.images=" in err
 
 
 def test_a_hugging_face_model_is_fine_tuned(loopprof):
