@@ -1,0 +1,112 @@
+"""docker/ without an engine: its files are linted, and their steps run outside a container."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from composer_loopprof import load
+from tests.support.processes import ROOT, TensorBoard, python, wait_for
+
+dockerfile_parse = pytest.importorskip("dockerfile_parse")
+
+COMPOSE = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())
+CUDA_COMPOSE = yaml.safe_load((ROOT / "docker/compose.cuda.yaml").read_text())
+
+
+def dockerfile(**build_arguments):
+    return dockerfile_parse.DockerfileParser(str(ROOT / "docker"), build_args=build_arguments)
+
+
+def steps(*instructions):
+    found = dockerfile().structure
+    return [(step["instruction"], step["value"]) for step in found if step["instruction"] in instructions]
+
+
+def values(instruction):
+    return [value for _, value in steps(instruction)]
+
+
+@pytest.fixture
+def image(tmp_path):
+    """The files that the Dockerfile copies, under a folder that stands for /."""
+    for instruction, value in steps("WORKDIR", "COPY"):
+        if instruction == "WORKDIR":
+            folder = tmp_path / value.lstrip("/")
+            folder.mkdir()
+        else:
+            *sources, destination = value.split()
+            for source in sources:
+                copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copy
+                copy(ROOT / source, folder / destination)
+    return tmp_path
+
+
+def test_the_base_is_chosen_by_an_argument():
+    assert re.fullmatch(r"python:3\.1\d-slim", dockerfile().baseimage)
+    torch = re.search(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    for service in CUDA_COMPOSE["services"].values():
+        # With any other torch in the base, pip would download a second one.
+        assert dockerfile(**service["build"]["args"]).baseimage.startswith(f"pytorch/pytorch:{torch}-cuda")
+    assert CUDA_COMPOSE["services"].keys() == COMPOSE["services"].keys()
+
+
+def test_the_dockerfile_is_well_formed_and_drops_root():
+    known = ("COMMENT", "ARG", "FROM", "ENV", "WORKDIR", "COPY", "RUN", "USER", "CMD")
+    assert len(steps(*known)) == len(dockerfile().structure)
+    for command in values("RUN"):
+        subprocess.run(["sh", "-n", "-c", command], check=True)
+    assert steps("RUN", "USER")[-1] == ("USER", "10001")
+
+
+def test_the_build_context_is_exactly_what_is_copied():
+    rules = (ROOT / ".dockerignore").read_text().splitlines()
+    copied = {source for value in values("COPY") for source in value.split()[:-1]}
+    assert "*" in rules
+    assert {rule[1:] for rule in rules if rule.startswith("!")} == copied
+
+
+def test_the_services_share_the_runs_and_publish_on_loopback_only():
+    for service in COMPOSE["services"].values():
+        assert (ROOT / "docker" / service["build"]["context"] / service["build"]["dockerfile"]).is_file()
+        assert service["volumes"] == [f"runs:{values('WORKDIR')[-1]}/runs"]
+    services = [*COMPOSE["services"].values(), *CUDA_COMPOSE["services"].values()]
+    assert [port for service in services for port in service.get("ports", [])] == ["127.0.0.1:6006:6006"]
+    assert "--port=6006" in COMPOSE["services"]["tensorboard"]["command"]
+    assert not any("network_mode" in service for service in services)
+
+
+def test_what_is_copied_is_enough_to_build_the_package(image):
+    *_, constraints, requirement = shlex.split(values("RUN")[0])
+    assert (image / "src" / constraints).is_file()
+    subprocess.run([sys.executable, "-m", "uv", "build", "-q", "--wheel"], cwd=image / "src", check=True)
+    (wheel,) = image.glob("src/dist/*.whl")
+    (info,) = (path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info"))
+    assert f"Provides-Extra: {requirement.strip('.[]')}\n" in (info / "METADATA").read_text("utf-8")
+
+
+def test_one_service_trains_and_the_other_shows_the_traces(image, loopprof, monkeypatch, caplog):
+    pytest.importorskip("composer")
+    monkeypatch.chdir(image / "job")
+    program, *arguments = json.loads(dockerfile().cmd)
+    assert program == "loopprof"
+    monkeypatch.setattr(sys, "path", list(sys.path))  # the command changes it, and the log's level
+    caplog.set_level("INFO", "composer_loopprof")
+    assert loopprof(*arguments, "max_duration=8ba", "model.width=16", "eval_dataloader=null")[0] == 0
+    (trace,) = load("runs/quickstart").to_dict()["traces"]
+
+    program, *arguments = COMPOSE["services"]["tensorboard"]["command"]
+    assert (program, dockerfile().envs["NO_GCE_CHECK"]) == ("tensorboard", "true")
+    here = [argument for argument in arguments if not argument.startswith(("--host", "--port"))]
+    command = ("-m", "tensorboard.main", *here, "--host=127.0.0.1", "--port=0")
+    with open("log", "w") as log, python(*command, env=dockerfile().envs, stderr=log):
+        url = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", Path("log").read_text()))[0]
+        runs = wait_for(lambda: TensorBoard(url).get("data/plugin/pytorch_profiler/runs")["runs"])
+    assert [Path(run).name for run in runs] == [Path(trace["path"]).parent.name]
