@@ -19,6 +19,7 @@ def page_data(
     report: Report, streams: list[Stream], ranks: dict[str, RankSteps], cycles: list[Cycle]
 ) -> dict[str, Any]:
     shown = [_stream(stream, report, ranks.get(stream.name)) for stream in streams]
+    shown.sort(key=lambda stream: -stream["wall_s"])
     if lone := report.get("trace"):
         shown = [{**lone, "name": "trace", "path": None}]
     return {

@@ -4,12 +4,14 @@ import heapq
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...analysis.digest import _Loop
 from ...analysis.streams import Stream
 from ...store.assemble import DATA_WAIT
 from ...store.nesting import tracks, with_ancestors
 from ...store.repairs import STEP
-from ...store.schema import SlowStep
+from ...store.schema import AccountInfo
 from ...store.trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
 from ...words import PHASES
 
@@ -46,33 +48,30 @@ def trace_timeline(trace: Trace) -> Timeline:
     return _timeline([event for event in spans if event.name != DATA_WAIT], titles, phase_of)
 
 
-def slow_step_timeline(stream: Stream, slow: dict[str, Any]) -> Timeline | None:
-    """`slow` is a row of the report's slowest steps. None if the record does not have its span tree."""
-    record = stream.record
-
-    def is_namesake(tree: SlowStep) -> bool:
-        if not 0 <= tree.row < len(record.rows):
-            return False
-        row = record.rows[tree.row]
-        return row["stream"] == stream.rows["stream"][0] and row["step"] == slow["step"]
-
-    def distance(tree: SlowStep) -> float:
-        return abs(float(record.rows["phases"][tree.row].sum()) - slow["seconds"])
-
+def slow_step_timeline(stream: Stream, slow: dict[str, Any]) -> Timeline:
+    """`slow` is a row of the report's slowest steps."""
+    namesakes = np.flatnonzero(stream.is_step & (stream.numbers == slow["step"]))
     # Each pass of an evaluator has a step of that number.
-    tree = min(filter(is_namesake, record.slow_steps), key=distance, default=None)
-    if tree is None or not tree.spans:
-        return None
+    row = namesakes[np.abs(stream.seconds[namesakes] - slow["seconds"]).argmin()]
+    record, title = stream.record, "training thread"
+    tree = next((tree.spans for tree in record.slow_steps if tree.row == stream.positions[row]), [])
+    timed = [(record.accounts[account], start, length) for account, start, length in tree]
+    if not timed:  # it was hardly slower than the steps whose trees the record had by then
+        title = "phases added up, as the record does not have this step's spans"
+        lengths = stream.phases[row].tolist()
+        timed = [
+            (AccountInfo("phase", PHASES[at], "", at), sum(lengths[:at]), length)
+            for at, length in enumerate(lengths)
+            if length
+        ]
+    names = {"step": f"step {slow['step']}", "pass": "another stream's pass"}
     spans, phases = [], {}
-    for index, start, length in tree.spans:
-        account = record.accounts[index]
-        names = {"step": f"step {slow['step']}", "pass": "another stream's pass"}
-        event = Event("X", names.get(account.kind, account.label), account.kind, 0, 0)
+    for account, start, length in timed:
+        spans.append(event := Event("X", names.get(account.kind, account.label), account.kind, 0, 0))
         event.place(round(start * 1e6, 3), round((start + length) * 1e6, 3))
-        spans.append(event)
-        if account.kind not in ("marker", "gc"):  # these take their time from the phase around them
+        if account.kind not in ("marker", "gc"):  # these count in the phase around them
             phases[id(event)] = "" if account.kind in names else PHASES[account.phase]
-    return _timeline(spans, {(0, 0): "training thread"}, lambda e, outer: phases.get(id(e), outer or "other"))
+    return _timeline(spans, {(0, 0): title}, lambda event, outer: phases.get(id(event), outer or "other"))
 
 
 def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> Timeline:

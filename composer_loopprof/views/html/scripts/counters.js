@@ -1,7 +1,11 @@
 // System counters, on the axis of the steps above them.
 
 const COUNTER_CHARTS = [
-  ["CPU", "%", { "cpu/process/cpu_percent": "this process, of one core", "cpu/cpu_percent": "node, of all cores" }],
+  [
+    "CPU",
+    "%",
+    { "cpu/process/cpu_percent": "this process, of one core", "cpu/cpu_percent": "node, of all cores" },
+  ],
   ["GPU", "%", { "gpu/utilization_percent": "utilization" }],
   ["GPU memory", " GB", { "memory/cuda/allocated_gb": "allocated", "memory/cuda/reserved_gb": "reserved" }],
   ["Process memory", " GB", { "memory/process/rss_gb": "resident" }],
@@ -16,9 +20,19 @@ function counterCharts(zoom) {
 
   function show(counters) {
     const zero = charts.filter((chart) => chart.show(counters) === "zero");
-    idle.textContent = zero.length ? `Zero in every sample: ${zero.map((chart) => chart.title).join(", ")}` : "";
+    idle.textContent = zero.length
+      ? `Zero in every sample: ${zero.map((chart) => chart.title).join(", ")}`
+      : "";
   }
-  return { root: el("div.counters", {}, charts.map((chart) => chart.root), idle), show };
+  return {
+    root: el(
+      "div.counters",
+      {},
+      charts.map((chart) => chart.root),
+      idle,
+    ),
+    show,
+  };
 }
 
 function counterChart(zoom, title, unit, labels) {
@@ -30,14 +44,19 @@ function counterChart(zoom, title, unit, labels) {
   function content() {
     const data = uPlot.join(lines.map((line) => (line ? [line.x, line.y] : [[], []])));
     const highest = d3.max(lines.flatMap((line) => line?.y ?? []));
-    return { height: 54, top: d3.nice(0, highest, 4)[1], data, label: `${title}, up to ${amount(highest)}` };
+    return { height: 54, top: d3.nice(0, highest, 8)[1], data, label: `${title}, up to ${amount(highest)}` };
   }
 
   const chart = plot({
     zoom,
     axes: [
       { show: false },
-      axis({ size: AXIS_WIDTH, gap: 2, splits: (_, __, min, max) => [min, max], values: (_, ticks) => ticks.map(amount) }),
+      axis({
+        size: AXIS_WIDTH,
+        gap: 2,
+        splits: (_, __, min, max) => [min, max],
+        values: (_, ticks) => ticks.map(amount),
+      }),
     ],
     series: keys.map((_, index) => ({
       stroke: () => colour(`line-${index}`),
@@ -49,7 +68,9 @@ function counterChart(zoom, title, unit, labels) {
     content,
     describe: (x) => ({
       title,
-      rows: lines.flatMap((line, index) => (line ? [[labels[keys[index]], amount(line.y[d3.bisectCenter(line.x, x)])]] : [])),
+      rows: lines.flatMap((line, index) =>
+        line ? [[labels[keys[index]], amount(line.y[d3.bisectCenter(line.x, x)])]] : [],
+      ),
     }),
     sync: "steps",
   });

@@ -29,7 +29,14 @@ function flameCard() {
     const tip = Object.assign(() => {}, {
       hide: () => tooltip.hide(),
       show: (event, { data }) =>
-        tooltip.show(event, { title: data.name, note: data.kind, rows: [["time", duration(data.value)], ["share", percent(data.value / tree.value)]] }),
+        tooltip.show(event, {
+          title: data.name,
+          note: data.kind,
+          rows: [
+            ["time", duration(data.value)],
+            ["share", percent(data.value / tree.value)],
+          ],
+        }),
     });
     [isZoomed, drawnWidth] = [false, graph.clientWidth];
     const chart = flamegraph
@@ -48,7 +55,9 @@ function flameCard() {
     d3.select(fill(graph)).datum(tree).call(chart);
   }
 
-  new ResizeObserver(() => graph.clientWidth && graph.clientWidth !== drawnWidth && requestAnimationFrame(render)).observe(graph);
+  new ResizeObserver(
+    () => graph.clientWidth && graph.clientWidth !== drawnWidth && requestAnimationFrame(render),
+  ).observe(graph);
   theme.listeners.push(render);
 
   function show(_, stream, isSameStream) {

@@ -42,5 +42,7 @@ function joined(...parts) {
 }
 
 function cycleTitle(cycle) {
-  return cycle.steps ? `${/\D/.test(cycle.steps) ? "Steps" : "Step"} ${cycle.steps.replaceAll("-", "–")}` : "The trace";
+  return cycle.steps
+    ? `${/\D/.test(cycle.steps) ? "Steps" : "Step"} ${cycle.steps.replaceAll("-", "–")}`
+    : "The trace";
 }

@@ -18,11 +18,15 @@ function findingsCard() {
   const { root, note, body } = card("findings", "What to fix");
 
   // Advice quotes settings in backticks.
-  const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
+  const prose = (text) =>
+    text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
 
   function item(finding, page) {
     const whole = d3.sum(page.streams, (stream) => stream.wall_s);
-    const phase = [finding.subject, { slow_callback: "callbacks" }[finding.kind]].find((name) => page.phases.includes(name));
+    const callback = page.streams
+      .flatMap((stream) => stream.callbacks ?? [])
+      .find((row) => finding.subject?.startsWith(row.name));
+    const phase = page.phases.includes(finding.subject) ? finding.subject : callback?.phase;
     const title = FINDING_TITLES[finding.kind]?.(finding) ?? finding.kind;
     const [stake, share] = finding.seconds
       ? [duration(finding.seconds), whole && `${percent(finding.seconds / whole)} of the run`]
@@ -42,10 +46,14 @@ function findingsCard() {
   }
 
   function show(page) {
-    root.hidden = !page.streams.length;
+    root.hidden = !page.findings.length && !hasSteps(page);
     note.textContent = page.findings.length > 1 ? "Largest first, by the time at stake" : "";
-    const list = el("ol", {}, page.findings.map((finding) => item(finding, page)));
-    fill(body, page.findings.length ? list : el("p.healthy", {}, "No finding: none of the known causes of a slow loop stands out."));
+    const list = el(
+      "ol",
+      {},
+      page.findings.map((finding) => item(finding, page)),
+    );
+    fill(body, page.findings.length ? list : el("p.healthy", {}, "Nothing to fix was found."));
   }
   return { root, show };
 }
@@ -68,12 +76,23 @@ function phasesCard() {
           onmousemove: (event) =>
             tooltip.show(event, {
               title: phaseLabel(phase),
-              rows: [["total", duration(row.total_s)], ["share", percent(row.share)], ["median a step", duration(row.p50_s)]],
+              rows: [
+                ["total", duration(row.total_s)],
+                ["share", percent(row.share)],
+                ["median a step", duration(row.p50_s)],
+              ],
             }),
         },
         el("span", {}, phase),
       );
-    const entry = ([phase, row]) => el("li", {}, phaseLabel(phase), el("b", {}, percent(row.share)), el("span.note", {}, duration(row.total_s)));
+    const entry = ([phase, row]) =>
+      el(
+        "li",
+        {},
+        phaseLabel(phase),
+        el("b", {}, percent(row.share)),
+        el("span.note", {}, duration(row.total_s)),
+      );
     const wait = stream.data_wait;
     return el(
       "div.stream",
@@ -84,11 +103,19 @@ function phasesCard() {
         el("h3", {}, stream.name),
         figure(integer(stream.steps), stream.steps === 1 ? "step" : "steps"),
         figure(duration(stream.wall_s), "in all"),
-        stream.steps && [figure(duration(stream.step.p50_s), "median step"), figure(duration(stream.step.p99_s), "p99")],
+        stream.steps && [
+          figure(duration(stream.step.p50_s), "median step"),
+          figure(duration(stream.step.p99_s), "p99"),
+        ],
       ),
       el("div.shares", {}, phases.map(part)),
       el("ul.legend", {}, d3.sort(phases, ([, row]) => -row.share).map(entry)),
-      wait && el("p.note", {}, `Of the wait for data, ${duration(wait.lost_s)} left the GPU idle, and queued work covered ${duration(wait.covered_s)}.`),
+      wait &&
+        el(
+          "p.note",
+          {},
+          `Of the wait for data, ${duration(wait.lost_s)} left the GPU idle, and queued work covered ${duration(wait.covered_s)}.`,
+        ),
     );
   }
 

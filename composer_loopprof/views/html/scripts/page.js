@@ -11,7 +11,12 @@ function start() {
   const overview = [findingsCard(), phasesCard()];
   const flame = flameCard();
   // The flame graph comes first, because the timeline tells it of the cycle that it opens.
-  const [steps, ranks, tables, timeline] = [stepsCard(), ranksCard(), tablesCard(), timelineCard(source, flame.showCycle)];
+  const [steps, ranks, tables, timeline] = [
+    stepsCard(),
+    ranksCard(),
+    tablesCard(),
+    timelineCard(source, flame.showCycle),
+  ];
   const details = [steps, ranks, tables, flame, timeline];
   let [page, chosen, shownKey] = [null, null, null];
 
@@ -19,9 +24,17 @@ function start() {
     page = news;
     title.textContent = page.title;
     facts.textContent = runFacts(page);
-    const isEmpty = page.run && !page.streams.length;
-    fill(notices, [...page.notices, isEmpty && "No step has been timed."].filter(Boolean).map((line) => el("p", {}, line)));
-    fill(footer, footnotes(page, isServed).map((line) => el("p.note", {}, line)));
+    const isEmpty = page.run && !hasSteps(page);
+    fill(
+      notices,
+      [...page.notices, isEmpty && "No step has been timed."]
+        .filter(Boolean)
+        .map((line) => el("p", {}, line)),
+    );
+    fill(
+      footer,
+      footnotes(page, isServed).map((line) => el("p.note", {}, line)),
+    );
     overview.forEach((part) => part.show(page));
     showStream(chosen);
   }
@@ -31,18 +44,39 @@ function start() {
     const key = JSON.stringify([page.folder, page.run?.number, page.run?.rank, stream?.name]);
     chosen = name;
     streamBar.hidden = page.streams.length < 2;
-    streams.show(page.streams.map((other) => [other.name, other.name]), stream?.name);
+    streams.show(
+      page.streams.map((other) => [other.name, other.name]),
+      stream?.name,
+    );
     details.forEach((part) => part.show(page, stream, key === shownKey));
     shownKey = key;
   }
 
   const roots = (parts) => parts.map((part) => Object.assign(part.root, { hidden: true }));
   const logo = el("span.logo", {}, ["data", "forward", "backward", "optimizer"].map(swatch));
-  const themeButton = !isServed && button("◐", () => theme.toggle(), { "aria-label": "Light or dark", title: "Light or dark" });
-  const masthead = el("header.masthead", {}, el("div", {}, el("p.brand", {}, logo, "loopprof"), title, facts), el("div.tools", {}, source.tools, themeButton));
-  const main = el("main", {}, masthead, notices, roots(overview), el("div", {}, streamBar, roots(details)), footer);
+  const themeButton =
+    !isServed && button("◐", () => theme.toggle(), { "aria-label": "Light or dark", title: "Light or dark" });
+  const masthead = el(
+    "header.masthead",
+    {},
+    el("div", {}, el("p.brand", {}, logo, "loopprof"), title, facts),
+    el("div.tools", {}, source.tools, themeButton),
+  );
+  const main = el(
+    "main",
+    {},
+    masthead,
+    notices,
+    roots(overview),
+    el("div", {}, streamBar, roots(details)),
+    footer,
+  );
   document.querySelector(".without-scripts").replaceWith(main, tooltip.root);
   addEventListener("scroll", () => tooltip.hide(), { passive: true });
+}
+
+function hasSteps({ run, streams }) {
+  return streams.some((stream) => stream.steps || !run); // a lone trace need not mark its steps
 }
 
 function runFacts({ run, streams }) {
@@ -64,8 +98,11 @@ function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlist
       `The profiler cost ${duration(cost.total_s)} (${percent(cost.share)}): ${duration(cost.saving_s)} to start and save traces, ` +
         (cost.traced_steps_s == null ? "" : `${duration(cost.traced_steps_s)} in slower traced steps, `) +
         `and about ${duration(cost.timing_s)} to time every step.`,
-    cost?.slower_after_cycle && `Steps stayed ${percent(cost.slower_after_cycle)} slower after the first cycle.`,
+    cost?.slower_after_cycle &&
+      `Steps stayed ${percent(cost.slower_after_cycle)} slower after the first cycle.`,
     unlisted && `The run has ${counted(unlisted, "further trace")}; the report as JSON lists them all.`,
-    !isServed && others.length && `The folder has ${counted(others.length, "other run")}; choose one with --run.`,
+    !isServed &&
+      others.length &&
+      `The folder has ${counted(others.length, "other run")}; choose one with --run.`,
   ].filter(Boolean);
 }

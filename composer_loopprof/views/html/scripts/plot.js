@@ -50,7 +50,13 @@ function zoomable(narrowest) {
 
 function axis(options) {
   const line = { stroke: () => colour("grid"), width: 1 };
-  return { stroke: () => colour("muted"), font: `11px ${FONT}`, grid: line, ticks: { ...line, size: 4 }, ...options };
+  return {
+    stroke: () => colour("muted"),
+    font: `11px ${FONT}`,
+    grid: line,
+    ticks: { ...line, size: 4 },
+    ...options,
+  };
 }
 
 // An axis of steps. `first` is the number of step 0 if they count on from it; otherwise `numberAt` tells.
@@ -63,7 +69,8 @@ function stepAxis(first, numberAt) {
       const ticks = d3.ticks(min + offset, max + offset, Math.max(2, frame.width / 130));
       return ticks.filter(Number.isInteger).map((tick) => tick - offset);
     },
-    values: (_, places) => places.map((x) => integer(first() == null ? numberAt(x) : first() + Math.floor(x))),
+    values: (_, places) =>
+      places.map((x) => integer(first() == null ? numberAt(x) : first() + Math.floor(x))),
   });
 }
 
@@ -86,7 +93,10 @@ function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, syn
         points: { show: false },
         drag: { setScale: false, dist: 4 },
         bind: { dblclick: () => zoom.reset },
-        sync: sync && { key: sync, filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
+        sync: sync && {
+          key: sync,
+          filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
+        },
       },
       hooks: { draw: draw ? [paint] : [], setSelect: [zoomToSelection] },
     },
@@ -122,7 +132,12 @@ function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, syn
     [top, hasContent] = [shown.top || 1, true];
     frame.batch(() => {
       frame.setSize({ width: root.clientWidth, height: shown.height });
-      frame.setData(shown.data ?? [[zoom.min, zoom.max], [null, null]]);
+      frame.setData(
+        shown.data ?? [
+          [zoom.min, zoom.max],
+          [null, null],
+        ],
+      );
     });
     root.setAttribute("aria-label", shown.label);
   }
@@ -141,8 +156,11 @@ function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, syn
   listen("mousedown", (event) => (pressedAt = event.clientX));
   listen("click", (event) => Math.abs(event.clientX - pressedAt) < 4 && onClick?.(...pointOf(event)));
   listen("wheel", (event) => {
-    const sideways = event.shiftKey ? event.deltaX || event.deltaY : Math.abs(event.deltaX) > Math.abs(event.deltaY) && event.deltaX;
-    if (event.ctrlKey || event.metaKey) zoom.scale(2 ** Math.max(-0.5, Math.min(0.5, event.deltaY / 50)), pointOf(event)[0]);
+    const sideways = event.shiftKey
+      ? event.deltaX || event.deltaY
+      : Math.abs(event.deltaX) > Math.abs(event.deltaY) && event.deltaX;
+    if (event.ctrlKey || event.metaKey)
+      zoom.scale(2 ** Math.max(-0.5, Math.min(0.5, event.deltaY / 50)), pointOf(event)[0]);
     else if (sideways) zoom.pan(sideways / frame.width);
     else return;
     event.preventDefault();

@@ -49,7 +49,10 @@ function ranksCard() {
     values: (_, places) => places.map((y) => `rank ${rowAt(y)?.ranks[0]}`),
   });
   const isConsecutive = () => map?.step.every((step, cell) => step === map.step[0] + cell * map.size);
-  const steps = stepAxis(() => (isConsecutive() ? map.step[0] : null), (x) => map?.step[Math.floor(x / map.size)] ?? 0);
+  const steps = stepAxis(
+    () => (isConsecutive() ? map.step[0] : null),
+    (x) => map?.step[Math.floor(x / map.size)] ?? 0,
+  );
   const chart = plot({ zoom, axes: [steps, rankAxis], content, draw, describe });
   fill(tools, zoom.controls);
   fill(body, legend, chart.root, el("p.note.axis-name", {}, "step"));
@@ -63,7 +66,9 @@ function ranksCard() {
       "How much later than its peers each rank was",
       (map.size > 1 || first !== last) && "a cell is the latest of a block of ranks and steps",
     );
-    const latest = map.latest.map(({ rank, mean_s }) => el("li", {}, `rank ${rank}`, el("b", {}, duration(mean_s))));
+    const latest = map.latest.map(({ rank, mean_s }) =>
+      el("li", {}, `rank ${rank}`, el("b", {}, duration(mean_s))),
+    );
     fill(
       legend,
       el("ul.legend", {}, el("li.note", {}, "Latest on average"), latest),

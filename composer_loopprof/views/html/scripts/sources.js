@@ -52,7 +52,10 @@ function servedSource(onPage) {
       const all = d3.sort([page.run, ...page.other_runs], (run) => -run.number);
       const named = all.map((run) => [run.number, `${run.number}: ${run.name}, ${moment(run.started)}`]);
       runs.show([["", "Newest"], ...named], choice.run ?? "", all.length > 1);
-      ranks.show(page.run.ranks.map((rank) => [rank, String(rank)]), page.run.rank);
+      ranks.show(
+        page.run.ranks.map((rank) => [rank, String(rank)]),
+        page.run.rank,
+      );
     } else {
       [runs, ranks].forEach((control) => control.show([]));
     }
@@ -63,8 +66,12 @@ function servedSource(onPage) {
     const names = await (await get("folders")).json();
     if (!isCurrent()) return null;
     if (!names.includes(choice.folder)) [choice, version] = [{ folder: names[0] }, ""];
-    folders.show(names.map((name) => [name, name]), choice.folder);
-    if (!names.length) return emptyPage("No run yet", "The log folder holds no run record. This page waits for one.");
+    folders.show(
+      names.map((name) => [name, name]),
+      choice.folder,
+    );
+    if (!names.length)
+      return emptyPage("No run yet", "The log folder holds no run record. This page waits for one.");
     const reply = await get("page", { unless: version });
     return reply.status === 204 ? null : unpack(await reply.blob());
   }

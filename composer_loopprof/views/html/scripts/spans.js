@@ -3,7 +3,12 @@
 const SPAN_HEIGHT = 20;
 // Browsers refuse a taller canvas.
 const TALLEST_TIMELINE = 8000;
-const SPAN_KINDS = { cpu_op: "operator", gc: "garbage collection", gap: "between events", user_annotation: "annotation" };
+const SPAN_KINDS = {
+  cpu_op: "operator",
+  gc: "garbage collection",
+  gap: "between events",
+  user_annotation: "annotation",
+};
 
 function spanChart(zoom) {
   let [timeline, lines, lineHeight] = [null, [], SPAN_HEIGHT];
@@ -40,7 +45,11 @@ function spanChart(zoom) {
         ctx.fillRect(left, top, room > 3 ? room - 1 : painted - left, Math.round(pitch) - 1);
         if (room > 30 && pitch > 12) {
           ctx.fillStyle = ink;
-          ctx.fillText(fitted(ctx, timeline.labels[label][0], duration(length / 1e6), room - 9), left + 4, middle);
+          ctx.fillText(
+            fitted(ctx, timeline.labels[label][0], duration(length / 1e6), room - 9),
+            left + 4,
+            middle,
+          );
         }
       }
     });
@@ -49,7 +58,9 @@ function spanChart(zoom) {
   function fitted(ctx, name, time, room) {
     const width = (text) => ctx.measureText(text).width;
     if (width(`${name}  ${time}`) <= room) return `${name}  ${time}`;
-    return width(name) <= room ? name : `${name.slice(0, Math.max(1, Math.floor((name.length * room) / width(name)) - 2))}…`;
+    return width(name) <= room
+      ? name
+      : `${name.slice(0, Math.max(1, Math.floor((name.length * room) / width(name)) - 2))}…`;
   }
 
   function spanAt(time, y) {
@@ -64,8 +75,15 @@ function spanChart(zoom) {
     const span = spanAt(time, y);
     if (!span) return null;
     const [name, kind, phase] = timeline.labels[span[2]];
-    const rows = [["takes", duration(span[1] / 1e6)], ["starts at", duration(span[0] / 1e6, 5)]];
-    return { title: name, note: SPAN_KINDS[kind] ?? kind, rows: phase ? [...rows, ["phase", phaseLabel(phase)]] : rows };
+    const rows = [
+      ["takes", duration(span[1] / 1e6)],
+      ["starts at", duration(span[0] / 1e6, 5)],
+    ];
+    return {
+      title: name,
+      note: SPAN_KINDS[kind] ?? kind,
+      rows: phase ? [...rows, ["phase", phaseLabel(phase)]] : rows,
+    };
   }
 
   function onClick(time, y) {
@@ -74,7 +92,10 @@ function spanChart(zoom) {
   }
 
   const values = (_, ticks) => ticks.map((tick) => duration(tick / 1e6, 9));
-  const axes = [axis({ side: 0, size: 28, space: 100, values }), axis({ size: 10, values: () => [], grid: { show: false }, ticks: { show: false } })];
+  const axes = [
+    axis({ side: 0, size: 28, space: 100, values }),
+    axis({ size: 10, values: () => [], grid: { show: false }, ticks: { show: false } }),
+  ];
   const { root } = plot({ zoom, axes, content, draw, describe, onClick });
 
   function show(shown) {

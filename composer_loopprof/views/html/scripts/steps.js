@@ -20,7 +20,11 @@ function stepsCard() {
   function content(width) {
     const { size, count } = series;
     const entries = Math.max(1, Math.ceil(((zoom.max - zoom.min) / size / width) * NARROWEST_BAR));
-    const starts = d3.range(Math.floor(zoom.min / size / entries) * entries, Math.min(heights.length, zoom.max / size), entries);
+    const starts = d3.range(
+      Math.floor(zoom.min / size / entries) * entries,
+      Math.min(heights.length, zoom.max / size),
+      entries,
+    );
     stepsPerBar = entries * size;
     bars = starts.map((start) => {
       const end = Math.min(heights.length, start + entries);
@@ -50,7 +54,11 @@ function stepsCard() {
       stepsPerBar > 1 && el("li", {}, el("i.swatch.mean"), "mean step"),
       series.traced.includes(1) && el("li", {}, el("i.swatch.traced"), "traced"),
     );
-    return { height: 270, top: hasOutliers && !isFullHeight ? 2.2 * usual : 1.12 * tallest, label: note.textContent };
+    return {
+      height: 270,
+      top: hasOutliers && !isFullHeight ? 2.2 * usual : 1.12 * tallest,
+      label: note.textContent,
+    };
   }
 
   function draw(ctx, view) {
@@ -86,15 +94,22 @@ function stepsCard() {
     const starts = d3
       .range(first, Math.min(heights.length, zoom.max / series.size))
       .filter((entry) => entry === first || series.epoch[entry] !== series.epoch[entry - 1]);
-    Object.assign(ctx, { strokeStyle: colour("muted"), fillStyle: colour("muted") });
+    Object.assign(ctx, { strokeStyle: colour("line-1"), fillStyle: colour("muted") });
     ctx.setLineDash([3, 3]);
-    let free = 0;
+    let [freeForLine, freeForLabel] = [1, 0];
     for (const entry of starts) {
-      const [left, label] = [Math.max(0, Math.round(x(entry * series.size))), `epoch ${integer(series.epoch[entry])}`];
-      if (left < free) continue;
-      free = left + ctx.measureText(label).width + 24;
-      ctx.fillText(label, left + 5, 12);
-      if (left) ctx.strokeRect(left - 0.5, -1, 0, height + 2);
+      const [left, label] = [
+        Math.max(0, Math.round(x(entry * series.size))),
+        `epoch ${integer(series.epoch[entry])}`,
+      ];
+      if (left >= freeForLine) {
+        ctx.strokeRect(left - 0.5, -1, 0, height + 2);
+        freeForLine = left + 30;
+      } else if (left) continue;
+      if (left >= freeForLabel) {
+        ctx.fillText(label, left + 5, 12);
+        freeForLabel = left + ctx.measureText(label).width + 30;
+      }
     }
     ctx.setLineDash([]);
   }
@@ -102,14 +117,20 @@ function stepsCard() {
   function drawOutliers(ctx, { x, y, width }) {
     const labelled = [];
     ctx.fillStyle = colour("alarm");
-    for (const bar of d3.sort(bars, (bar) => -heights[bar.entry]).filter((bar) => y(heights[bar.entry]) < 0)) {
+    for (const bar of d3
+      .sort(bars, (bar) => -heights[bar.entry])
+      .filter((bar) => y(heights[bar.entry]) < 0)) {
       const middle = x((bar.from + bar.to) / 2);
       ctx.fill(new Path2D(`M${middle} 0l5 9h-10z`));
       if (labelled.some((other) => Math.abs(other - middle) < 70)) continue;
       labelled.push(middle);
       const side = middle > width - 70 ? -1 : 1;
       ctx.textAlign = side > 0 ? "left" : "right";
-      ctx.fillText(duration(heights[bar.entry] / 1e6), middle + side * (4 + (x(bar.to) - x(bar.from)) / 2), 27);
+      ctx.fillText(
+        duration(heights[bar.entry] / 1e6),
+        middle + side * (4 + (x(bar.to) - x(bar.from)) / 2),
+        27,
+      );
     }
   }
 
@@ -132,7 +153,10 @@ function stepsCard() {
   const chart = plot({
     zoom,
     axes: [
-      stepAxis(() => series?.first, (x) => series?.step[Math.floor(x / series.size)] ?? 0),
+      stepAxis(
+        () => series?.first,
+        (x) => series?.step[Math.floor(x / series.size)] ?? 0,
+      ),
       axis({ size: AXIS_WIDTH, space: 44, values: (_, ticks) => ticks.map((tick) => duration(tick / 1e6)) }),
     ],
     content,

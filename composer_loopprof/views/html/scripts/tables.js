@@ -7,7 +7,11 @@ function tablesOf(stream) {
   const name = (title) => ({ title, value: (row) => row.name, isText: true, isName: true });
   const time = (title, key) => ({ title, value: (row) => row[key], cell: (seconds) => duration(seconds) });
   const phase = { title: "Phase", value: (row) => row.phase, cell: phaseLabel, isText: true };
-  const calls = { title: "Calls", value: (row) => row.count, cell: (count) => (count ? integer(count) : "not triggered") };
+  const calls = {
+    title: "Calls",
+    value: (row) => row.count,
+    cell: (count) => (count ? integer(count) : "not triggered"),
+  };
   const total = { ...time("Total", "total_s"), isDefault: true };
   const share = { title: "Share", value: (row) => row.total_s / stream.wall_s, cell: shareBar };
   const spread = [
@@ -27,14 +31,27 @@ function tablesOf(stream) {
   const rest = [...(stream.between_events ?? []), stream.garbage_collection].filter(Boolean);
   return [
     ["Callbacks", stream.callbacks, [name("Callback"), event, ...timed], "Time of each call"],
-    ["Markers", stream.markers, [name("Marker"), ...timed], "Time of each call. It also counts in the phase around the marker"],
-    ["Operators", stream.operators, [name("Operator"), ...traced], "The largest of each phase, in traced steps only"],
+    [
+      "Markers",
+      stream.markers,
+      [name("Marker"), ...timed],
+      "Time of each call. It also counts in the phase around the marker",
+    ],
+    ["Operators", stream.operators, [name("Operator"), ...traced], "The largest, in traced steps only"],
     ["Kernels", stream.kernels, [name("Kernel"), ...traced], gpuSummary(stream.gpu)],
     ["Phases", phases, [phase, total, ...device, share, ...spread], "Time in each step"],
-    ["Other", rest, [name("Where"), ...timed], "The trainer's own time between events, and garbage collection"],
+    [
+      "Other",
+      rest,
+      [name("Where"), ...timed],
+      "The trainer's own time between events, and garbage collection",
+    ],
   ]
     .filter(([, rows]) => rows?.length)
-    .map(([title, rows, columns, note]) => ({ title, rows, columns, note }));
+    .map(([title, rows, columns, note]) => {
+      const isFilled = (column) => column !== phase || rows.some((row) => row.phase); // torch's own traces have none
+      return { title, rows, columns: columns.filter(isFilled), note };
+    });
 }
 
 function gpuSummary(gpu) {
@@ -42,7 +59,8 @@ function gpuSummary(gpu) {
   const whole = gpu.busy_s + gpu.copy_s + gpu.idle_s;
   return joined(
     `In traced steps the GPU was busy ${percent(gpu.busy_s / whole)}, copying ${percent(gpu.copy_s / whole)}, idle ${percent(gpu.idle_s / whole)}`,
-    gpu.communication_kernels && `${duration(gpu.exposed_communication_s)} of communication is not hidden by compute`,
+    gpu.communication_kernels &&
+      `${duration(gpu.exposed_communication_s)} of communication is not hidden by compute`,
   );
 }
 
@@ -66,33 +84,62 @@ function tablesCard() {
   function render() {
     const { title, rows, columns, note: text } = tables.find((table) => table.title === chosen) ?? tables[0];
     const order = orders.get(title);
-    const key = columns.find((column) => column.title === order?.by) ?? columns.find((column) => column.isDefault);
+    const key =
+      columns.find((column) => column.title === order?.by) ?? columns.find((column) => column.isDefault);
     const isAscending = order?.isAscending ?? false;
     const compare = key.isText ? (a, b) => a.localeCompare(b) : (a, b) => a - b;
-    const [known, unknown] = [true, false].map((has) => rows.filter((row) => (key.value(row) != null) === has));
-    const sorted = [...known.sort((a, b) => compare(key.value(a), key.value(b)) * (isAscending ? 1 : -1)), ...unknown];
+    const [known, unknown] = [true, false].map((has) =>
+      rows.filter((row) => (key.value(row) != null) === has),
+    );
+    const sorted = [
+      ...known.sort((a, b) => compare(key.value(a), key.value(b)) * (isAscending ? 1 : -1)),
+      ...unknown,
+    ];
 
     const heading = (column, index) => {
       const sort = () => {
-        change(() => orders.set(title, { by: column.title, isAscending: column === key ? !isAscending : Boolean(column.isText) }));
+        change(() =>
+          orders.set(title, {
+            by: column.title,
+            isAscending: column === key ? !isAscending : Boolean(column.isText),
+          }),
+        );
         body.querySelectorAll("th button")[index].focus({ preventScroll: true });
       };
       const direction = column === key ? (isAscending ? "ascending" : "descending") : "none";
-      return el(column.isText ? "th.text" : "th", { scope: "col", "aria-sort": direction }, button(column.title, sort));
+      return el(
+        column.isText ? "th.text" : "th",
+        { scope: "col", "aria-sort": direction },
+        button(column.title, sort),
+      );
     };
     const cell = (column, row) => {
       const value = column.value(row);
       const content = value == null ? "–" : (column.cell?.(value, row) ?? value);
-      return column.isName ? el("td.text.name", { title: value }, content) : el(column.isText ? "td.text" : "td", {}, content);
+      return column.isName
+        ? el("td.text.name", { title: value }, content)
+        : el(column.isText ? "td.text" : "td", {}, content);
     };
-    const lines = sorted.slice(0, showsAll ? undefined : FIRST_ROWS).map((row) => el("tr", {}, columns.map((column) => cell(column, row))));
+    const lines = sorted.slice(0, showsAll ? undefined : FIRST_ROWS).map((row) =>
+      el(
+        "tr",
+        {},
+        columns.map((column) => cell(column, row)),
+      ),
+    );
     const scrolled = scroller.scrollLeft;
-    fill(scroller, el("table", {}, el("thead", {}, el("tr", {}, columns.map(heading))), el("tbody", {}, lines)));
+    fill(
+      scroller,
+      el("table", {}, el("thead", {}, el("tr", {}, columns.map(heading))), el("tbody", {}, lines)),
+    );
     scroller.scrollLeft = scrolled;
     more.hidden = rows.length <= FIRST_ROWS;
     more.textContent = showsAll ? "Show fewer" : `Show all ${integer(rows.length)}`;
     note.textContent = text;
-    tabs.show(tables.map((table) => [table.title, table.title]), title);
+    tabs.show(
+      tables.map((table) => [table.title, table.title]),
+      title,
+    );
   }
 
   const scroller = el("div.scroller");

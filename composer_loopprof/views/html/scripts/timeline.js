@@ -11,30 +11,63 @@ function timelineCard(source, onFlame) {
   fill(body, list, el("div.viewer", {}, message, chart.root));
 
   function save() {
-    const name = opened.cycle.file.split("/").pop().replace(/(\.gz)?$/, ".gz");
+    const name = opened.cycle.file
+      .split("/")
+      .pop()
+      .replace(/(\.gz)?$/, ".gz");
     el("a", { href: source.traceUrl(opened.cycle), download: name }).click();
   }
 
   function cycleEntry(cycle, page) {
     const rank = page.run?.world_size > 1 && `rank ${cycle.rank}`;
-    const detail = joined(rank, cycle.reason, cycle.partial && "partial", cycle.absence && "cannot be opened");
+    const detail = joined(
+      rank,
+      cycle.reason,
+      cycle.partial && "partial",
+      cycle.absence && "cannot be opened",
+    );
     return { key: cycle.id, group: "Traced cycles", title: cycleTitle(cycle), detail, cycle };
   }
 
   function slowEntry(slow) {
     const [title, time] = [`Step ${integer(slow.step)}`, duration(slow.seconds)];
     const detail = joined(slow.cause, slow.start_up && "start-up", slow.traced && "traced");
-    return { key: `${slow.epoch} ${slow.step} ${slow.seconds}`, group: "Slowest steps", title, time, detail, slow };
+    return {
+      key: `${slow.epoch} ${slow.step} ${slow.seconds}`,
+      group: "Slowest steps",
+      title,
+      time,
+      detail,
+      slow,
+    };
   }
 
   function renderList() {
     const item = (entry) =>
-      button([el("span", {}, entry.title, el("b", {}, entry.time)), el("span.note", { title: entry.detail }, entry.detail)], () => open(entry), {
-        "data-key": entry.key,
-      });
-    const groups = d3.groups(entries, (entry) => entry.group).map(([name, members]) => [name, members.map(({ key }) => key)]);
-    refill(list, groups, ([name]) => el("div", {}, el("h3", {}, name), el("div.entries", {}, entries.filter((entry) => entry.group === name).map(item))));
-    list.querySelectorAll("button").forEach((node) => node.setAttribute("aria-pressed", node.dataset.key === opened.key));
+      button(
+        [
+          el("span", {}, entry.title, el("b", {}, entry.time)),
+          el("span.note", { title: entry.detail }, entry.detail),
+        ],
+        () => open(entry),
+        {
+          "data-key": entry.key,
+        },
+      );
+    const groups = d3
+      .groups(entries, (entry) => entry.group)
+      .map(([name, members]) => [name, members.map(({ key }) => key)]);
+    refill(list, groups, ([name]) =>
+      el(
+        "div",
+        {},
+        el("h3", {}, name),
+        el("div.entries", {}, entries.filter((entry) => entry.group === name).map(item)),
+      ),
+    );
+    list
+      .querySelectorAll("button")
+      .forEach((node) => node.setAttribute("aria-pressed", node.dataset.key === opened.key));
   }
 
   function present(entry, { timeline, absence }) {
@@ -44,7 +77,13 @@ function timelineCard(source, onFlame) {
     download.hidden = !(timeline && entry.cycle && source.hasTrace(entry.cycle));
     const leftOut = timeline?.left_out && `the ${integer(timeline.left_out)} shortest spans are left out`;
     const isTooLarge = timeline && entry.cycle && download.hidden && "no room in this file for the download";
-    note.textContent = joined(entry.title, entry.cycle?.file ?? entry.detail, leftOut, isTooLarge, timeline && "click a span or drag to zoom");
+    note.textContent = joined(
+      entry.title,
+      entry.cycle?.file ?? entry.detail,
+      leftOut,
+      isTooLarge,
+      timeline && "click a span or drag to zoom",
+    );
     if (timeline) chart.show(timeline);
   }
 
@@ -52,7 +91,7 @@ function timelineCard(source, onFlame) {
     opened = entry;
     renderList();
     const { cycle, slow } = entry;
-    if (slow) return present(entry, slow.timeline ? slow : { absence: "The record does not have this step's spans." });
+    if (slow) return present(entry, slow);
     present(entry, { absence: cycle.absence || "Reading the trace…" });
     if (cycle.absence) return;
     const drawing = await source.drawing(cycle).catch((error) => ({ absence: error.message }));
@@ -63,7 +102,10 @@ function timelineCard(source, onFlame) {
 
   function show(page, stream, isSameStream) {
     const cycles = page.cycles.filter((cycle) => cycle.stream === stream?.name);
-    entries = [...cycles.map((cycle) => cycleEntry(cycle, page)), ...(stream?.slowest_steps ?? []).map(slowEntry)];
+    entries = [
+      ...cycles.map((cycle) => cycleEntry(cycle, page)),
+      ...(stream?.slowest_steps ?? []).map(slowEntry),
+    ];
     root.hidden = !entries.length;
     list.hidden = !page.run;
     // What the reader has open stays, unless it is a slow step and the run's first cycle has just come.

@@ -1,0 +1,65 @@
+"""Run folders for the page's tests."""
+
+import msgspec
+import torch
+from ignite.engine import Engine, Events
+
+from composer_loopprof import Profiler, cyclic_schedule
+from composer_loopprof.store import frames
+from composer_loopprof.store.cycles import CycleNote
+
+RUN = '<img src=x onerror="document.title=1">'
+CALLBACK = "</script><b>"
+MARKERS = ("=1+1", "[/bold]", "<!--<script>")
+STREAM = "<i>eval</i>"
+STALLED_STEP = 47
+
+
+def train(folder, clock):
+    """Two epochs of 30 steps of 9 s, with one cycle each and one stall, then an evaluation."""
+    model = torch.nn.Linear(64, 64)
+    profiler = Profiler(
+        cyclic_schedule(skip_first=3, warmup=1, active=2),
+        folder=folder,
+        sys_prof_memory=True,
+        sys_prof_stats_thread_interval_seconds=0.01,
+    )
+
+    def batches():
+        while True:
+            clock.advance(5)
+            yield torch.ones(8, 64)
+
+    def step(engine, batch):
+        with profiler.marker("forward"):
+            for seconds, name in enumerate(MARKERS):
+                with profiler.marker(name):
+                    clock.advance(seconds)
+                    model(batch)
+
+    def stall(engine):
+        clock.advance(200 if engine.state.iteration == STALLED_STEP + 1 else 1)
+
+    def quick(engine):
+        pass
+
+    stall.__qualname__ = CALLBACK
+    engine = Engine(step)
+    for handler in (stall, quick):
+        engine.add_event_handler(Events.ITERATION_COMPLETED, handler)
+    profiler.attach(engine)
+    engine.run(batches(), max_epochs=2, epoch_length=30)
+    with profiler:
+        for _ in profiler.iterate(range(4), stream=STREAM):
+            clock.advance(1)
+
+
+def point_notes_at(folder, *paths):
+    """Rewrites where the folder's notes say that its traces are."""
+    [file] = folder.glob("loopprof/*.cycles")
+    note = next(frames.read(file, CycleNote))
+    notes = [msgspec.structs.replace(note, path=str(path), steps=[at]) for at, path in enumerate(paths)]
+    file.unlink()
+    frames.create(file, notes[0])
+    for other in notes[1:]:
+        frames.append(file, other)

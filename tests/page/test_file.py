@@ -1,0 +1,243 @@
+"""The single file, in a browser that can reach nothing else."""
+
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.simulated import write_run
+from composer_loopprof import Profiler, load
+from tests.support import browser
+from tests.support.traces import trace_paths
+
+from . import runs
+from .reading import column, drag, painted, point, press
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.page("file://", viewport={"width": 1200, "height": 900}) as tab:
+        yield tab
+
+
+@pytest.fixture
+def show(chromium, html_of):
+    def open_report(folder):
+        (file := Path("report.html").absolute()).write_text(html_of(folder), encoding="utf-8")
+        requests.clear()
+        chromium.goto(file.as_uri())
+        expect(chromium.locator("h1")).not_to_be_empty()
+        return chromium
+
+    requests = []
+    chromium.on("request", note := lambda request: requests.append(request.url))
+    yield open_report
+    chromium.remove_listener("request", note)
+    errors, chromium.errors[:] = chromium.errors[:], []
+    assert errors == []
+    assert [url for url in requests if not url.startswith("blob:")] == [chromium.url]
+
+
+def note(tab, card):
+    return tab.locator(f"#{card} > header .note")
+
+
+def test_findings_lead_and_each_stream_has_its_phases(show, trained):
+    tab, report = show(trained), load(trained).to_dict()
+    assert tab.locator("h2:visible").all_inner_texts()[:3] == ["What to fix", "Time by phase", "Step time"]
+    shown = tab.locator("#findings li").all_inner_texts()
+    assert len(shown) == len(report["findings"]) > 0
+    for text, finding in zip(shown, report["findings"], strict=True):
+        assert finding["evidence"].replace("`", "") in text
+    assert tab.locator("#phases h3").all_inner_texts() == ["train", runs.STREAM]
+    share = report["streams"]["train"]["phases"]["data"]["share"]
+    widths = [tab.locator(part).first.bounding_box()["width"] for part in (".shares div", ".shares")]
+    assert widths[0] / widths[1] == pytest.approx(share, abs=0.005)
+
+
+def test_steps_are_stacked_by_phase_and_zoom(show, trained):
+    tab = show(trained)
+    expect(note(tab, "steps")).to_contain_text(f"All 60 steps · slowest in view: step {runs.STALLED_STEP}")
+    assert painted(tab, "steps", "data") / painted(tab, "steps", "forward") == pytest.approx(5 / 3, rel=0.15)
+    assert painted(tab, "steps", "alarm") > 0, "the stall is cut off, and marked"
+    assert painted(tab, "steps", "accent") > 0, "traced steps are marked"
+
+    point(tab, tab, "steps", (runs.STALLED_STEP + 0.5) / 60)
+    expect(tab.get_by_role("tooltip")).to_contain_text(
+        re.compile(r"Step 47: 2\d\d s.*epoch 1.*callbacks2\d\d s")
+    )
+    drag(tab, tab, "steps", 0.105, 0.495)
+    expect(note(tab, "steps")).to_contain_text("24 of 60 steps")
+    press(tab, "steps", "Zoom in")
+    expect(note(tab, "steps")).to_contain_text(re.compile("^1[23] of 60 steps"))
+    tab.locator("#steps .u-over").first.dblclick()
+    expect(note(tab, "steps")).to_contain_text("All 60 steps")
+
+    cut_off = painted(tab, "steps", "data")
+    press(tab, "steps", "Full height")
+    assert painted(tab, "steps", "data") < cut_off / 4
+
+    tab.get_by_role("group", name="Stream").get_by_role("button", name=runs.STREAM).click()
+    expect(note(tab, "steps")).to_contain_text("All 4 steps")
+
+
+def test_tables_sort_by_numbers_and_by_names(show, trained):
+    tab = show(trained)
+    assert column(tab) == [runs.CALLBACK, "quick"]
+    press(tab, "tables", "Total")
+    assert column(tab) == ["quick", runs.CALLBACK]
+    press(tab, "tables", "Markers")
+    assert column(tab)[1:] == list(reversed(runs.MARKERS))
+    tab.get_by_role("columnheader", name="Marker").click()
+    by_name = column(tab)
+    assert by_name[-1] == "process_function"
+    tab.get_by_role("columnheader", name="Marker").click()
+    assert column(tab) == by_name[::-1]
+    press(tab, "tables", "Operators")
+    tab.get_by_role("columnheader", name="Calls").click()
+    calls = list(map(int, column(tab, 4)))
+    assert calls == sorted(calls, reverse=True) and calls[0] > calls[-1]
+
+
+def test_the_flame_graph_reaches_operators_and_zooms(show, trained):
+    tab = show(trained)
+
+    def frame(name):
+        return tab.locator(f'#flame g[name^="{name}  "]').first
+
+    expect(frame("aten::addmm")).to_be_attached()
+    levels = [
+        frame(name).evaluate("g => g.__data__.depth") for name in ("train", "2 steps", "forward", "=1+1")
+    ]
+    assert levels == [0, 1, 2, 3]
+    frame("forward").dispatch_event("click")
+    expect(frame("forward")).to_have_attribute("width", frame("train").get_attribute("width"))
+    press(tab, "flame", "Whole run")
+    expect(frame(f"{runs.CALLBACK} at ITERATION_COMPLETED")).to_be_attached()
+
+
+def test_a_cycle_zooms_and_downloads(show, trained):
+    tab = show(trained)
+    press(tab, "timeline", re.compile("^Steps 4.5"))
+    expect(note(tab, "timeline")).to_contain_text(trace_paths(trained)[0].name)
+    chart = tab.locator("#timeline .plot")
+    expect(chart).to_have_attribute("aria-label", re.compile(r"^(.*) of \1$"))
+    assert painted(tab, "timeline", "frame") > 0
+    drag(tab, tab, "timeline", 0.1, 0.3)
+    expect(chart).not_to_have_attribute("aria-label", re.compile(r"^(.*) of \1$"))
+    with tab.expect_download() as download:
+        press(tab, "timeline", "Download trace")
+    assert download.value.suggested_filename == f"{trace_paths(trained)[0].name}.gz"
+    assert gzip.decompress(download.value.path().read_bytes()) == trace_paths(trained)[0].read_bytes()
+
+
+def test_a_slowest_step_opens_as_a_timeline(show, trained):
+    tab = show(trained)
+    press(tab, "timeline", f"Step {runs.STALLED_STEP}")
+    expect(note(tab, "timeline")).to_contain_text(f"Step {runs.STALLED_STEP} · {runs.CALLBACK}")
+    point(tab, tab, "timeline", 0.5, 2.5 / 6)
+    expect(tab.get_by_role("tooltip")).to_contain_text(re.compile(f"{runs.CALLBACK} at .*takes20\\d s"))
+    expect(tab.get_by_role("button", name="Download trace")).to_be_hidden()
+
+
+def test_names_stay_text(show, trained):
+    tab = show(trained)
+    assert tab.locator("h1").inner_text() == runs.RUN
+    assert tab.title() == f"{runs.RUN} · loopprof"
+    press(tab, "tables", "Markers")
+    for name in (runs.CALLBACK, runs.STREAM, *runs.MARKERS):
+        assert name in tab.locator("main").text_content()
+    assert tab.locator("img, h3 i, td b, button i").count() == 0
+
+
+def test_it_is_dark_on_request_and_fits_a_phone(show, trained):
+    tab = show(trained)
+    light = tab.locator("#steps canvas").first.evaluate("canvas => canvas.toDataURL()")
+    tab.get_by_role("button", name="Light or dark").click()
+    expect(tab.locator("body")).to_have_css("background-color", "rgb(16, 19, 25)")
+    assert tab.locator("#steps canvas").first.evaluate("canvas => canvas.toDataURL()") != light
+    tab.set_viewport_size({"width": 380, "height": 700})
+    try:
+        expect(tab.locator("#steps .uplot").first).to_have_css("width", "334px")
+        assert tab.evaluate("document.documentElement.scrollWidth") == 380
+    finally:
+        tab.set_viewport_size({"width": 1200, "height": 900})
+
+
+def test_the_heat_map_shows_the_late_rank(show):
+    def plant(times):
+        times["data"][5, 50:] += 0.03
+
+    tab = show(write_run("ranks", ranks=8, steps=100, plant=plant))
+    expect(tab.locator("#ranks .legend li").nth(1)).to_contain_text("rank 5")
+    assert painted(tab, "ranks", "heat-2") > 0
+    point(tab, tab, "ranks", 0.755, 5.5 / 8)
+    expect(tab.get_by_role("tooltip")).to_contain_text(re.compile(r"Rank 5, step 75late by3\d"))
+    assert painted(tab, "steps", "backward") > 0
+    expect(tab.locator(".counter:visible")).to_contain_text("Process memory")
+
+
+def test_a_spike_in_a_long_run_is_drawn(show, monkeypatch):
+    def plant(times):
+        times["checkpoint"][0, 3217] += 0.1
+
+    monkeypatch.setattr("composer_loopprof.views.html.series.MAX_STEP_GROUPS", 1000)
+    tab = show(write_run("long", steps=5001, plant=plant))
+    expect(note(tab, "steps")).to_contain_text(
+        re.compile(r"slowest of \d+ · slowest in view: step 3,217, 1[45]\d ms")
+    )
+    assert painted(tab, "steps", "checkpoint") > 0
+    expect(tab.locator("#ranks")).to_be_hidden()
+
+
+def test_a_lone_trace(show, trained):
+    tab = show(trace := trace_paths(trained)[0])
+    assert tab.locator("h1").inner_text() == trace.name
+    expect(tab.get_by_role("button", name="Download trace")).to_be_visible()
+    assert tab.locator("h2:visible").all_inner_texts()[1:] == [
+        "Where the time goes",
+        "Flame graph",
+        "Timeline",
+    ]
+    assert "aten::addmm" in column(tab)
+
+
+def test_a_gpu_trace_has_kernels(show, gpu_traces):
+    tab = show(gpu_traces / "nccl_pair.rank0.pt.trace.json.gz")
+    press(tab, "tables", "Kernels")
+    assert any("nccl" in name for name in column(tab))
+    expect(note(tab, "tables")).to_contain_text("the GPU was busy")
+    expect(tab.locator("#timeline .plot")).to_be_visible()
+
+
+def test_a_run_without_steps(show):
+    with Profiler(folder="empty"):
+        pass
+    tab = show("empty")
+    expect(tab.locator(".notices")).to_contain_text("No step has been timed.")
+    expect(tab.locator("#steps, #findings").filter(visible=True)).to_have_count(0)
+
+
+def test_a_damaged_folder_shows_what_is_left(show, copied):
+    removed, damaged = trace_paths(copied)
+    removed.unlink()
+    damaged.write_text('{"traceEvents": [{"ph"')
+    with next(copied.glob("loopprof/*.record")).open("ab") as record:
+        record.write(b"not a frame")
+    tab = show(copied)
+    expect(tab.locator(".notices")).to_contain_text("is damaged after byte")
+    expect(note(tab, "timeline")).to_contain_text(f"Step {runs.STALLED_STEP}")
+    expect(tab.locator("#timeline").get_by_role("button", name="Steps")).to_have_count(1)
+    press(tab, "timeline", "Steps")
+    expect(tab.locator("#timeline .empty")).to_contain_text("The trace cannot be read")
+    assert painted(tab, "steps", "data") > 0
+
+
+def test_a_remote_folder_names_its_traces(show, trained):
+    tab = show(trained.as_uri())
+    press(tab, "timeline", "Steps 34")
+    expect(tab.locator("#timeline .empty")).to_contain_text(
+        f"remote storage, at {trained.as_uri()}/torch_traces"
+    )

@@ -1,0 +1,229 @@
+"""The tab, in a real TensorBoard."""
+
+import gzip
+import json
+import re
+import shutil
+import subprocess
+import sys
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from tensorboard.plugins.base_plugin import TBContext
+from werkzeug.test import Client
+
+from benchmarks.simulated import write_run
+from composer_loopprof import Profiler, cyclic_schedule
+from composer_loopprof.tab import LoopprofPlugin
+from tests.support import browser
+from tests.support.processes import tensorboard, wait_for
+from tests.support.traces import trace_paths
+
+from . import runs
+from .reading import column, drag, painted, press
+
+ROUTES = "data/plugin/loopprof"
+
+
+@pytest.fixture(scope="module")
+def board(trained, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("board") / "logs"
+    shutil.copytree(trained, logs / "a/<b>trained")
+    for seed in (0, 1):
+        write_run(logs / "ranks" / str(seed), ranks=2, steps=20 + seed)
+    with tensorboard(logs) as server:
+        server.logs = logs
+        yield server
+        # While torch's own tab loads a trace, TensorBoard may not manage to exit.
+        wait_for(lambda: not server.get("data/plugin/pytorch_profiler/runs")["loading"])
+
+
+@pytest.fixture(scope="module")
+def chromium(board):
+    with browser.page(board.url, viewport={"width": 1280, "height": 900}) as tab:
+        tab.goto(f"{board.url}/#loopprof")
+        tab.ours = tab.frame_locator('iframe[src*="name=loopprof"]')
+        yield tab
+
+
+@pytest.fixture
+def choose(chromium):
+    def choose_folder(name):
+        chromium.ours.get_by_role("combobox", name="Folder").select_option(name)
+        return chromium.ours
+
+    yield choose_folder
+    assert (chromium.errors, chromium.blocked) == ([], [])
+
+
+def fetch(board, route, **query):
+    try:
+        with build_opener(ProxyHandler({})).open(f"{board.url}/{ROUTES}/{route}?{urlencode(query)}") as reply:
+            return reply.status, reply.read()
+    except HTTPError as error:
+        return error.code, error.read()
+
+
+def unpacked(content):
+    return json.loads(gzip.decompress(content))
+
+
+def test_it_stands_beside_torchs_own_tab(board):
+    assert wait_for(lambda: board.get("data/plugins_listing")["pytorch_profiler"]["enabled"])
+    assert board.get("data/plugins_listing")["loopprof"]["enabled"]
+
+
+def test_it_draws_sorts_zooms_and_downloads(chromium, choose, trained):
+    page = choose("a/<b>trained")
+    expect(page.locator("h1")).to_have_text(runs.RUN)
+    assert painted(page, "steps", "data") > 0.1
+    drag(chromium, page, "steps", 0.105, 0.495)
+    expect(page.locator("#steps .note").first).to_contain_text("24 of 60 steps")
+    press(page, "tables", "Total")
+    assert column(page) == ["quick", runs.CALLBACK]
+    expect(page.locator('#flame g[name^="aten::addmm"]').first).to_be_attached()
+    with chromium.expect_download() as download:
+        press(page, "timeline", "Download trace")
+    assert gzip.decompress(download.value.path().read_bytes()) == trace_paths(trained)[1].read_bytes()
+
+
+def test_it_follows_tensorboard_into_the_dark(chromium, choose):
+    page = choose("ranks/0")
+    expect(page.locator("html")).to_have_attribute("data-theme", "light")
+    chromium.get_by_role("button", name="light or dark theme").click()
+    chromium.get_by_role("menuitem", name="Dark").click()
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_a_rank_can_be_chosen(choose):
+    page = choose("ranks/1")
+    expect(page.locator("#steps .note").first).to_contain_text("All 21 steps")
+    page.get_by_role("combobox", name="Rank").select_option("1")
+    expect(page.locator(".masthead .note")).to_contain_text("rank 1 of 2")
+    expect(page.locator("#ranks")).to_be_visible()
+
+
+def test_it_follows_a_running_job_and_keeps_the_readers_place(board, chromium, choose):
+    def epoch(profiler):
+        for _ in profiler.iterate(range(20)):
+            torch.ones(8).sum()
+
+    # Under a name that torch's own tab does not load.
+    options = {"folder": board.logs / "live", "torch_prof_filename": "{batch}.json"}
+    with Profiler(cyclic_schedule(warmup=1, active=2), **options) as profiler:
+        epoch(profiler)
+        page = choose("live")
+        steps, cycles = (
+            page.locator("#steps .note").first,
+            page.locator("#timeline").get_by_role("button", name="Steps"),
+        )
+        expect(steps).to_contain_text("All 20 steps")
+        expect(cycles).to_have_count(1)
+        press(page, "steps", "Zoom in")
+        epoch(profiler)
+        expect(steps).to_contain_text("10 of 40 steps")
+        expect(cycles).to_have_count(2)
+        cycles.first.click()
+        expect(page.locator("#flame").get_by_role("button", name=re.compile("Steps 21.22"))).to_be_visible()
+
+    with Profiler(torch_prof=False, **options) as profiler:
+        epoch(profiler)
+    expect(steps).to_contain_text("All 20 steps")
+    page.get_by_role("combobox", name="Run").select_option("1")
+    expect(steps).to_contain_text("All 40 steps")
+
+
+def test_an_unchanged_run_is_not_sent_again(board):
+    version = unpacked(fetch(board, "page", folder="ranks/0")[1])["version"]
+    assert fetch(board, "page", folder="ranks/0", unless=version) == (204, b"")
+
+
+def test_no_route_takes_a_path(board, trained):
+    outside = shutil.copytree(trained, board.logs.parent / "private")
+    (board.logs / "link").symlink_to(outside)
+    cycle = unpacked(fetch(board, "page", folder="a/<b>trained")[1])["cycles"][0]
+    assert fetch(board, "trace", folder="a/<b>trained", id=cycle["id"])[0] == 200
+    for folder in (outside, "../private", "a/../../private", "link", outside.as_uri(), "", "\0"):
+        for route in ("page", "cycle", "trace"):
+            assert fetch(board, route, folder=folder, id=cycle["id"])[0] == 404
+    for path in (trace_paths(outside)[0], cycle["file"], "../../../private"):
+        assert fetch(board, "trace", folder="a/<b>trained", id=path)[0] == 404
+    assert fetch(board, "../../../../private")[0] == 404
+
+
+def routes(logdir):
+    """A new plugin's routes, which know nothing yet of the folder."""
+    applications = LoopprofPlugin(TBContext(logdir=str(logdir))).get_plugin_apps()
+    return lambda route, **query: Client(applications[f"/{route}"]).get(query_string=query)
+
+
+def test_links_to_folders_are_not_followed(copied, trained):
+    (copied.parent / "link").symlink_to(trained)
+    (copied.parent / "half").mkdir()
+    (copied.parent / "half/loopprof").symlink_to(trained / "loopprof")
+    assert routes(copied.parent)("folders").json == ["copied"]
+
+
+def test_notes_do_not_lead_out_of_the_folder(copied, trained):
+    outside = trace_paths(trained)[0]
+    (copied / "link.json").symlink_to(outside)
+    shutil.copy(outside, copied.parents[1] / "private.json")
+    runs.point_notes_at(copied, outside, "../../private.json", "link.json")
+    get = routes(copied.parent)
+    cycles = unpacked(get("page", folder="copied").data)["cycles"]
+    assert len(cycles) == 3
+    for cycle in cycles:
+        assert get("trace", folder="copied", id=cycle["id"]).status_code == 404
+        assert list(unpacked(get("cycle", folder="copied", id=cycle["id"]).data)) == ["absence"]
+
+
+def test_a_trace_that_became_a_link_is_not_served(copied, trained):
+    get = routes(copied)
+    cycle = unpacked(get("page", folder=".").data)["cycles"][0]
+    (copied / cycle["file"]).unlink()
+    (copied / cycle["file"]).symlink_to(trained / cycle["file"])
+    assert get("trace", folder=".", id=cycle["id"]).status_code == 404
+
+
+def test_a_linked_record_is_not_read(copied):
+    [record] = copied.glob("loopprof/*.record")
+    record.symlink_to(record.rename(copied.parents[1] / "private.record"))
+    page = unpacked(routes(copied)("page", folder=".").data)
+    assert (page["run"], page["streams"]) == (None, [])
+    assert "link out of the run folder" in page["notices"][0]
+
+
+def test_what_cannot_be_shown_is_a_notice(copied):
+    def notices(**query):
+        return unpacked(routes(copied)("page", folder=".", **query).data)["notices"]
+
+    assert "no record of rank 3" in notices(rank=3)[0]
+    next(copied.glob("loopprof/*.record")).write_text("something else")
+    assert "is damaged" in notices()[0]
+
+
+def test_a_url_is_one_run_folder(trained):
+    get = routes(trained.as_uri())
+    assert get("folders").json == ["."]
+    assert unpacked(get("page", folder=".").data)["streams"][0]["steps"] == 60
+
+
+@pytest.mark.parametrize("logdir", [None, "", "missing", "logs/copied/torch_traces"])
+def test_without_a_run_it_is_inactive(copied, logdir):
+    assert not LoopprofPlugin(TBContext(logdir=logdir)).is_active()
+
+
+def test_it_starts_without_torch_or_the_rest_of_the_package(trained):
+    script = f"""
+import sys
+from composer_loopprof.tab import LoopprofPlugin, TBContext
+plugin = LoopprofPlugin(TBContext(logdir={str(trained)!r}))
+plugin.get_plugin_apps()
+assert [name for name in sys.modules if name.startswith("composer_loopprof.")] == ["composer_loopprof.tab"]
+assert plugin.is_active() and "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
