@@ -16,10 +16,10 @@ from .hosts.plain import PlainLoop
 from .hosts.seams import Handle
 from .record.accounts import PHASE
 from .record.call import Call
-from .record.markers import DEFAULT_ACTIONS, INERT, Marker
+from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
 from .schedule import ProfilerAction, Schedule, cyclic_schedule
-from .settings import Settings, SystemSettings, TorchSettings
+from .settings import Settings, SystemSettings, TorchSettings, slowdown_settings
 from .store.names import CYCLE_FIELDS, RUN_FIELDS, Output, check_keep, check_local, check_template, is_url
 from .store.remote import check_url
 from .summary import Summary, summarize
@@ -69,6 +69,7 @@ class Profiler:
         torch_prof: bool | None = None,
         ranks: Sequence[int] | None = None,
         trace_streams: Sequence[str] | None = None,
+        trace_on_slowdown: float | Mapping[str, float] | None = None,
     ) -> None:
         if not folder or not torch_prof_filename:
             raise ValueError(f"{'torch_prof_filename' if folder else 'folder'} cannot be empty")
@@ -118,10 +119,11 @@ class Profiler:
                 sys_prof_cpu, sys_prof_memory, sys_prof_disk, sys_prof_net, float(interval)
             ),
             outputs=tuple(outputs),
+            slowdown=slowdown_settings(trace_on_slowdown),
         )
         self._recorder: Recorder = Recorder(self._settings, _print_closing_words)
         self._plain_loop = PlainLoop(self._recorder, self)
-        self._markers: dict[str, Marker] = {}
+        self._markers = self._recorder.markers
         self._engine_markers: dict[str, Any] = {}
         self._composer: Any = None
         self.state: Any = None
@@ -162,7 +164,7 @@ class Profiler:
     ) -> Marker:
         """The marker of this name. It is timed in every step, and traced in steps with one of `actions`."""
         if is_dynamo_compiling():
-            return INERT
+            return CompiledMarker()
         if (marker := self._engine_markers.get(name)) is not None:
             return marker
         marker = self._markers.get(name)

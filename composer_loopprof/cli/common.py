@@ -1,11 +1,21 @@
 """What the commands share."""
 
+import re
 import sys
-from collections.abc import Iterator
+from argparse import Action, ArgumentParser
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..words import printable
+
+if TYPE_CHECKING:
+    from ..store.runs import AttemptFile
+
+_MANY = 64
+
+T = TypeVar("T")
 
 
 class BadInput(Exception):
@@ -21,6 +31,49 @@ def users_input() -> Iterator[None]:
         raise
     except (ValueError, OSError) as error:
         raise BadInput(error) from None
+
+
+class Numbers(list[range]):
+    """Ranks or steps as typed. Ranges stay ranges, however long they are."""
+
+    def __contains__(self, number: object) -> bool:
+        return any(number in part for part in self)
+
+
+def add_numbers_option(parser: ArgumentParser, name: str, purpose: str) -> None:
+    class Collect(Action):
+        def __call__(self, parser: ArgumentParser, namespace: Any, values: Any, option: Any = None) -> None:
+            numbers = getattr(namespace, self.dest) or Numbers()
+            for part in ",".join(values).replace(",", " ").split() or [""]:
+                if not (ends := re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", part)):
+                    parser.error(f"{name} takes numbers and ranges such as 0-3,7, not {part!r}")
+                numbers.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1))
+            setattr(namespace, self.dest, numbers)
+
+    parser.add_argument(name, nargs="+", action=Collect, metavar="N", help=f"such as 0-3,7; {purpose}")
+
+
+def newest_launch(location: str) -> "list[AttemptFile]":
+    """The ranks of the job that wrote to a folder last."""
+    from ..store.folder import RunFolder
+    from ..store.names import is_url
+
+    if is_url(location):
+        raise BadInput(f"{location} is a URL; a running job is reached only through a folder that it shares")
+    folder = RunFolder(location)
+    for line in folder.damage:
+        tell(line)
+    return folder.run().launches[-1]
+
+
+def progress(items: Sequence[T], title: str) -> Iterable[T]:
+    """With a bar on a terminal, if there are many."""
+    if len(items) < _MANY or not sys.stderr.isatty():
+        return items
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(items, title, console=Console(stderr=True), transient=True)
 
 
 def tell(message: str) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..words import printable
-from . import report, train
+from . import capture, compare, merge, report, run, status, train
 from .common import BadInput
 
-_COMMANDS = (train, report)
+_COMMANDS = (train, run, report, compare, merge, status, capture)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BadInput as error:
         print(f"loopprof: {printable(error)}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

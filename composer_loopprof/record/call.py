@@ -7,6 +7,7 @@ from typing import Any
 from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
 from .accounts import OTHER, STEP, Account, Accounts
+from .demands import SlowdownWatch
 from .device import DeviceClock
 from .journal import Journal
 from .passes import Pass
@@ -32,7 +33,9 @@ class Call:
         device: DeviceClock | None,
         trace_streams: frozenset[str] | None,
         traces_every_stream: bool,
+        slowdown: SlowdownWatch | None,
     ) -> None:
+        self._slowdown = slowdown
         self.timeline, self.tracer, self.device = timeline, tracer, device
         self._accounts, self._journal = accounts, journal
         self._trace_streams, self._traces_every_stream = trace_streams, traces_every_stream
@@ -62,7 +65,7 @@ class Call:
             self._outermost.gap.step, self._outermost.gap.epoch = first_step, epoch
             self._write_gap(self._outermost)
         stream = self._push(name, self._journal.stream_id(name, loader), epoch, state, is_traced)
-        stream.gap.step = first_step
+        stream.gap.step, stream.is_main = first_step, name == self._outermost.name
         return stream
 
     def _push(self, name: str, stream_id: int, epoch: int, state: Any, is_traced: bool) -> Pass:
@@ -78,7 +81,7 @@ class Call:
         if stream is not self.current or stream.step is not None:
             self._return_to(stream)
         gap, timeline = stream.gap, self.timeline
-        stream.action = action = self.tracer.decide(stream)
+        stream.action = action = self.tracer.decide(stream, number)
         if not stream.steps:
             gap.step = number
         if gap.spans or stream.root.own > _LEAST_GAP_NS:
@@ -101,6 +104,12 @@ class Call:
         self.timeline.leave_scope(span, stream.gap)
         if is_complete and has_batch:
             stream.steps += 1
+            if (
+                self._slowdown
+                and not row.flags
+                and (demand := self._slowdown.observe(stream.name, sum(row.phases)))
+            ):
+                self.tracer.demands.append(demand)
         else:
             row.flags = BETWEEN_STEPS
             row.step -= not has_batch and stream.steps > 0

@@ -11,6 +11,7 @@ from ..store.cycles import ANCHOR, Mark
 from ..words import PHASES, storable
 from . import clock
 from .accounts import Account
+from .demands import Demand
 from .timeline import Span
 from .torch_session import Anchor, TorchSession
 
@@ -21,9 +22,9 @@ class Cycle:
     """Watches the timeline during its steps. Stamps taken outside torch are too loose for strict
     nesting, so each span on the training thread is also a numbered span in torch's own trace."""
 
-    def __init__(self, owner: Any, reason: str) -> None:
+    def __init__(self, owner: Any, demand: Demand | None) -> None:
         self.owner = owner
-        self.reason = reason
+        self.demand = demand
         self.session: TorchSession | None = None
         self.is_recording = False
         self.steps: list[int] = []

@@ -101,7 +101,7 @@ class Exporter:
                 if files:
                     files.remove()
         else:
-            self.warm_up().submit(Waiting(files, job.outputs, size, on_file))
+            self.warm_up().submit(Waiting(files, job.outputs, size, note.reason, on_file))
 
     def _write(self, files: JobFiles, job: CycleJob, session: TorchSession | None) -> int:
         if session:

@@ -159,6 +159,8 @@ class Marker:
             return functools.wraps(func)(awaited)
 
         def called(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return func(*args, **kwargs)
             with self:
                 return func(*args, **kwargs)
 
@@ -169,6 +171,9 @@ class Marker:
 
     def __deepcopy__(self, memo: object) -> "Marker":
         return self
+
+    def starts_on(self, thread: int | None) -> list[int]:
+        return [o.span.start for o in list(self._open) if o.thread == thread and not o.is_phase]
 
     def _take(self) -> _Open | None:
         """This thread's latest start, or else the latest of any thread."""
@@ -201,4 +206,8 @@ class Marker:
             )
 
 
-INERT = Marker()
+class CompiledMarker(Marker):
+    """What compiled code gets. Dynamo enters only a context manager whose construction it has followed."""
+
+    def __init__(self) -> None:
+        self._recorder = None

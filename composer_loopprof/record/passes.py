@@ -22,6 +22,7 @@ class Pass:
     step_span: Span | None = None
     action: ProfilerAction = SKIP
     first_batch: int = 0  # in the epoch; not 0 after a resume
+    is_main: bool = False  # of the call's first stream
     steps: int = 0
     totals: list[int] = field(default_factory=no_time)
 

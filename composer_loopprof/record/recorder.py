@@ -20,11 +20,14 @@ from ..words import storable
 from . import clock, torch_session
 from .accounts import GARBAGE_COLLECTION, PHASE, Account, Accounts
 from .call import Call
+from .demands import SlowdownWatch
 from .device import DeviceClock
 from .exporter import Exporter
 from .job import Job, launch_id, machine, placement
 from .journal import FLUSH_EVERY_S, Journal
 from .listeners import Listeners
+from .markers import Marker
+from .pulse import Pulse
 from .system import SystemSampler
 from .ticker import Ticker
 from .timeline import Span, Timeline
@@ -43,6 +46,7 @@ class Recorder:
         self.accounts = Accounts(self.faults)
         self.listeners = Listeners(self.faults)
         self.timeline = Timeline()
+        self.markers: dict[str, Marker] = {}
         self.job: Job | None = None
         self.attempt: Attempt | None = None
         self.call: Call | None = None
@@ -105,28 +109,36 @@ class Recorder:
             if not settings.system.memory:  # growth is looked for in every run
                 self.journal.add_counters({"memory/process": {"rss_gb": sampler.resident_bytes() / 1e9}})
             self.journal.flush()
+            self._pulse.tick(call)
 
         if self.attempt.remote:
             self.exporter.warm_up()
-        tickers = [
-            Ticker("sampler", settings.system.interval_s, sample, faults),
-            Ticker("record writer", FLUSH_EVERY_S, flush, faults),
-        ]
         self.timeline.reset(threading.get_ident())
         device = None
         if cuda_device is not None:
             with faults.guard("the device clock"):
                 device = DeviceClock(cuda_device, self.timeline, self.journal.device_rows, faults)
-        self._rank_traces = settings.ranks is None or rank in settings.ranks
         streams = settings.trace_streams if self._rank_traces else frozenset()
         call = self.call = Call(
-            self.timeline, self.accounts, self.journal, tracer, device, streams, traces_every_stream
+            self.timeline,
+            self.accounts,
+            self.journal,
+            tracer,
+            device,
+            streams,
+            traces_every_stream,
+            self._slowdown,
         )
         gc.callbacks.append(self._on_collection)
         # In reverse order. Each runs even if a second Ctrl-C interrupts the one before.
+        finally_(lambda succeeded: self._pulse.beat(call, "finished" if succeeded else "failed"))
         finally_(lambda succeeded: self._complete_files(call, succeeded))
+        tickers: list[Ticker] = []
         finally_(lambda _: self._stop(tickers))
         finally_(call.close)
+        self._pulse.beat(call, "running")
+        tickers.append(Ticker("sampler", settings.system.interval_s, sample, faults))
+        tickers.append(Ticker("record writer", FLUSH_EVERY_S, flush, faults))
 
     def _start_attempt(self, job: Job, cuda_device: int | None) -> None:
         if self.job is not None:
@@ -149,6 +161,10 @@ class Recorder:
         attempt = Attempt(fill(self.settings.folder, fields), header, self.faults)
         self.journal = Journal(attempt, self.accounts, self.faults)
         self.exporter = Exporter(self.settings, attempt, fields, job.upload, self.listeners, self.faults)
+        ranks, slowdown = self.settings.ranks, self.settings.slowdown
+        self._rank_traces = ranks is None or header.rank in ranks
+        self._slowdown = SlowdownWatch(slowdown) if slowdown and self._rank_traces else None
+        self._pulse = Pulse(attempt, self.exporter, self.markers, self._rank_traces, self.faults)
         self.job, self.attempt = job, attempt
         self.pass_counts.clear()
 
@@ -164,7 +180,7 @@ class Recorder:
         assert self.attempt
         saved = self.exporter.close()
         is_silent_by_choice = not self._rank_traces or self.settings.trace_streams == frozenset()
-        is_explained = call.tracer.was_active or "the schedule" in self.faults.seen
+        is_explained = call.tracer.was_active or self._slowdown or "the schedule" in self.faults.seen
         if succeeded and call.steps.total() and not is_silent_by_choice and not is_explained:
             reason = why_never_active(self.settings, set(call.steps), call.longest_traced_pass)
             self.faults.warn(

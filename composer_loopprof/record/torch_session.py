@@ -2,6 +2,9 @@
 
 import gc
 import os
+import re
+import shutil
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable
@@ -18,6 +21,8 @@ from ..settings import TorchSettings
 Anchor = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
 
 _STEP_COUNTER = "ProfilerStep"
+# torch rewrites these in a path, or puts them unescaped into the JSON.
+_MANGLED = re.compile(r'[^ -~]|["\\]')
 
 
 def _step_counters() -> dict[str, int]:
@@ -87,7 +92,12 @@ class TorchSession:
             self._profile.stop_trace()
 
     def export(self, path: Path) -> None:
-        self._profile.export_chrome_trace(str(path))
+        if _MANGLED.search(str(path)):
+            with tempfile.TemporaryDirectory() as folder:
+                self._profile.export_chrome_trace(f"{folder}/export")
+                shutil.move(f"{folder}/export", path)
+        else:
+            self._profile.export_chrome_trace(str(path))
         with path.open("rb") as file:  # torch reports neither a missing folder nor a full disk
             file.seek(max(0, path.stat().st_size - 16))
             if not file.read().rstrip().endswith(b"}"):

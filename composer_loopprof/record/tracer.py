@@ -1,5 +1,6 @@
 """The gate: turns each step's action into the start, the steps and the end of cycles."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..words import counted, storable
 from . import clock
 from .accounts import PHASE, Account
 from .cycle import MAX_MARKS, Cycle
+from .demands import Demand
 from .exporter import Exporter
 from .passes import Pass
 from .system import Counters, SystemSampler
@@ -42,27 +44,60 @@ class Tracer:
         self._open_events, self._faults = open_events, faults
         self.cycle: Cycle | None = None
         self.event_marks: dict[int, Any] = {}
+        self.demands: deque[Demand] = deque()
         self.was_active = False
         self._schedule_failed = "the schedule" in faults.seen
         self._sits_out = False
         self._steps_in_session = 0
         self._resident_bytes = 0
 
-    def decide(self, stream: Pass) -> ProfilerAction:
+    def decide(self, stream: Pass, number: int) -> ProfilerAction:
         """The action of the step that is about to begin, with the session made ready for it."""
         action = self._ask_schedule(stream) if stream.is_traced and not self._schedule_failed else SKIP
-        if action is SKIP and self.cycle is None:
+        if action is SKIP and self.cycle is None and not self.demands:
             self._sits_out = self._sits_out and not stream.is_traced
             return SKIP
         span = self._timeline.enter(PHASE["profiler"])
         try:
-            return self._follow(stream, action)
+            return self._serve_demand(stream, number) or self._follow(stream, action)
         except Exception as error:
             self._faults.failed("tracing", error)
             self.end_cycle(is_whole=False)
             return SKIP
         finally:
             self._timeline.leave(span)
+
+    def _serve_demand(self, stream: Pass, number: int) -> ProfilerAction | None:
+        """A demand goes before the schedule, and goes on in the next epoch if this one is too short."""
+        while self.demands and self.demands[0].is_done:
+            self.demands.popleft()
+        if self.cycle and self.cycle.demand and self.cycle.owner is not stream:
+            return SKIP
+        if self.cycle and self.cycle.demand:
+            demand = self.cycle.demand
+        elif demand := next(
+            (d for d in list(self.demands) if not d.is_done and d.takes(stream.name, number)), None
+        ):
+            if self.cycle and self.cycle.owner is not stream and self.cycle.owner.action is ACTIVE_AND_SAVE:
+                return None  # it would cut a scheduled cycle in its last step
+            self.end_cycle(is_whole=False)
+        else:
+            return None
+        is_new, demand.has_begun = self.cycle is None, True
+        if stream.is_main:
+            demand.stream = stream.name
+        if is_new:
+            self._open_cycle(stream, demand)
+        elif self.cycle and self.cycle.is_recording:
+            self._hold_limits(self.cycle)
+        if self.cycle is None:
+            demand.is_done = True
+            return SKIP
+        if is_new and self._cuda_device is not None:  # CUPTI's first step is not like the others
+            return WARMUP
+        if not self.cycle.is_recording:
+            self._start_recording(self.cycle)
+        return ACTIVE if demand.steps_left - len(self.cycle.steps) > 1 else ACTIVE_AND_SAVE
 
     def _ask_schedule(self, stream: Pass) -> ProfilerAction:
         try:
@@ -112,7 +147,7 @@ class Tracer:
             self._sits_out = cycle.owner.action is not ACTIVE_AND_SAVE or cycle.owner.step is None
             self.end_cycle(is_whole=False)
 
-    def _open_cycle(self, stream: Pass) -> None:
+    def _open_cycle(self, stream: Pass, demand: Demand | None = None) -> None:
         if self._exporter.warm_up().is_behind:
             self.was_active = True
             self._faults.warn(
@@ -121,7 +156,7 @@ class Tracer:
                 f"{MAX_WAITING_BYTES / 1e9:g} GB wait). Cycles are left out until that clears.",
             )
             return
-        self.cycle = cycle = Cycle(stream, "schedule")
+        self.cycle = cycle = Cycle(stream, demand)
         self._sits_out, self._steps_in_session = False, 0
         if not self._settings.torch.enabled:
             return
@@ -188,17 +223,20 @@ class Tracer:
                     note, cycle.end_marks(ended), cycle.thread_names, session, self._timestamp()
                 )
             del session  # freeing its events takes time too
+        if demand := cycle.demand:
+            demand.steps_left -= len(cycle.steps)
+            demand.is_done = demand.steps_left <= 0
         self._timeline.leave(span)
 
     def _note(self, cycle: Cycle, is_whole: bool) -> CycleNote:
-        cyclic = as_cyclic(self._settings.schedule)
+        cyclic = None if cycle.demand else as_cyclic(self._settings.schedule)
         return CycleNote(
             stream=storable(cycle.owner.name),
             epoch=cycle.owner.epoch,
             rank=self._rank,
             steps=cycle.steps,
             partial=not is_whole or (cyclic is not None and len(cycle.steps) < cyclic.active),
-            reason=cycle.reason,
+            reason=cycle.demand.reason if cycle.demand else "schedule",
         )
 
 

@@ -30,8 +30,7 @@ def assemble(job: CycleJob, export: Trace | None) -> tuple[Trace, list[Placed]]:
     pauses = [(start, end) for mark, start, end in placed if mark.kind == "pass"]
     windows = [piece for step in steps for piece in _without(step, pauses)]
     for event in trace.events:
-        if event.name.startswith(STEP):  # a user's own, which the viewer would count or choke on
-            event.name = f"({event.name})"
+        event.name = _no_step(event.name)
     trace.events = [*_events_of(job, placed, pauses), *_within(trace.events, windows)]
     repair(trace)
     nest(trace.events)
@@ -40,6 +39,11 @@ def assemble(job: CycleJob, export: Trace | None) -> tuple[Trace, list[Placed]]:
         key: value for key, value in structs.asdict(job.note).items() if key not in ("path", "digest")
     }
     return trace, placed
+
+
+def _no_step(name: str) -> str:
+    """A viewer would count a user's own span of this name as a step, or choke on it."""
+    return f"({name})" if name.startswith(STEP) else name
 
 
 def _place(marks: list[Mark], trace: Trace) -> list[Placed]:
@@ -103,7 +107,9 @@ def _spans_of(mark: Mark, is_continued: bool) -> Iterator[Event]:
         yield Event("X", f"{mark.name} (not traced)", "pass")
     else:
         details = {"step": mark.step, "phase": mark.phase, "categories": ",".join(mark.categories)}
-        yield Event("X", mark.name, mark.kind, args=raw({k: v for k, v in details.items() if v != ""}))
+        yield Event(
+            "X", _no_step(mark.name), mark.kind, args=raw({k: v for k, v in details.items() if v != ""})
+        )
         if mark.kind == "phase" and mark.name == "data":
             yield Event("X", DATA_WAIT, "cpu_op")
 

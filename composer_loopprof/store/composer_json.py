@@ -10,10 +10,12 @@ from msgspec import structs
 from .assemble import Placed
 from .cycles import CycleJob
 from .names import Output, free_version, staged, versioned
+from .nesting import nest, tracks, with_ancestors
 from .trace_file import Event, Trace, metadata, raw, write_events
 
 _OPEN, _CLOSE = b"[\n", b"\n]\n"
 _OUR_CATEGORIES = frozenset({"callback", "marker", "counter"})
+_EVENT_TYPES = {"callback": "X", "marker": "X", "event": "X", "instant": "i", "counter": "C"}
 _DEVICE_TRACK_STRIDE = 100_000
 
 
@@ -25,6 +27,7 @@ def write_cycle(path: Path, job: CycleJob, trace: Trace, placed: list[Placed]) -
 
 
 def _events(job: CycleJob, trace: Trace, placed: list[Placed]) -> Iterator[Event]:
+    """Times are whole microseconds: at the size of the wall clock, a double's fractions would not nest."""
     rank, base = job.note.rank, trace.base_ns // 1000
     yield metadata("process_name", rank, job.pid, name=f"Rank {rank} training loop process")
     yield metadata("process_sort_index", rank, job.pid, sort_index=rank)
@@ -32,7 +35,7 @@ def _events(job: CycleJob, trace: Trace, placed: list[Placed]) -> Iterator[Event
     yield metadata("global_rank", rank, job.pid, value=rank)
     # Composer's merge script shifts each rank by this. Ours are all on the wall clock already.
     yield metadata("clock_sync_timestamp_us", rank, job.pid, value=0)
-    yield from sorted(_markers(job, placed, base), key=lambda event: event.start)
+    yield from _markers(job, placed, base)
     # Operators get tracks of their own: Composer's spans, such as event/batch, do not nest with them.
     threads: dict[tuple[object, object], int] = {}
     for event in trace.events:
@@ -41,24 +44,37 @@ def _events(job: CycleJob, trace: Trace, placed: list[Placed]) -> Iterator[Event
                 threads[track] = job.pid + (len(threads) + 1) * _DEVICE_TRACK_STRIDE
                 place = "CPU thread" if event.pid == job.pid else f"device {event.pid} stream"
                 yield metadata("thread_name", rank, threads[track], name=f"{place} {event.tid}")
-            yield structs.replace(event, pid=rank, tid=threads[track], ts=event.start + base)
+            start = int(event.start)
+            length = event.dur and int(event.end) - start
+            yield structs.replace(event, pid=rank, tid=threads[track], ts=start + base, dur=length)
 
 
 def _markers(job: CycleJob, placed: list[Placed], base: int) -> Iterator[Event]:
-    """In order of time. The wall clock in microseconds leaves a double too few digits to sort by."""
-    edges = []
+    events = []
     for mark, start, end in placed:
-        if mark.kind in ("callback", "marker", "event"):
-            edges += [(start, -end, "B", mark), (max(end, start + 0.001), -start - 1e18, "E", mark)]
-        elif mark.kind in ("instant", "counter"):
-            edges.append((start, 0.0, "i" if mark.kind == "instant" else "C", mark))
-    for time, _, ph, mark in sorted(edges, key=lambda edge: edge[:2]):
-        name, categories = mark.composer_name or mark.name, ",".join(mark.categories)
-        arguments = mark.values if ph == "C" else {"epoch": job.note.epoch, "batch": mark.step}
-        yield Event(
-            ph, name, categories, job.note.rank, mark.thread or job.pid, time + base,
-            s="p" if ph == "i" else None, args=raw(arguments),
-        )  # fmt: skip
+        if ph := _EVENT_TYPES.get(mark.kind):
+            name, categories = mark.composer_name or mark.name, ",".join(mark.categories)
+            arguments = raw(mark.values if ph == "C" else {"epoch": job.note.epoch, "batch": mark.step})
+            event = Event(ph, name, categories, job.note.rank, mark.thread or job.pid, start, args=arguments)
+            if ph == "X":
+                event.place(start, end)
+            event.s = "p" if ph == "i" else None
+            events.append(event)
+    nest(events)  # an end is matched with its thread's latest begin
+    for event in sorted(_as_pairs(events), key=lambda event: event.start):
+        yield structs.replace(event, ts=int(event.start) + base)
+
+
+def _as_pairs(events: list[Event]) -> Iterator[Event]:
+    yield from (event for event in events if event.ph != "X")
+    for track in tracks(events).values():
+        ends: list[Event] = []
+        for event, ancestors in with_ancestors(track):
+            while len(ends) > len(ancestors):
+                yield ends.pop()
+            yield structs.replace(event, ph="B", dur=None)
+            ends.append(structs.replace(event, ph="E", ts=event.end, dur=None))
+        yield from reversed(ends)
 
 
 def add_to_merged(output: Output, cycle: Path, attempt_started: float) -> Path:

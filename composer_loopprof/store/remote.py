@@ -16,6 +16,13 @@ def check_url(argument: str, folder: object) -> None:
             raise ValueError(f"{argument} {folder} cannot be used: {error}") from None
 
 
+def read_url(url: str) -> bytes:
+    import fsspec
+
+    files, path = fsspec.core.url_to_fs(url)
+    return files.cat_file(path)
+
+
 class RemoteFolder:
     def __init__(self, url: str, local: Path) -> None:
         import fsspec  # slow to import, and seldom needed

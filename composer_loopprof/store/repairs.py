@@ -1,7 +1,7 @@
 """Changes that make torch-tb-profiler's numbers right for the traces that torch writes today."""
 
 from .nesting import tracks, with_ancestors
-from .trace_file import Event, Trace, raw
+from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace, raw
 
 STEP = "ProfilerStep#"
 _COMMS = "record_param_comms"
@@ -9,8 +9,10 @@ _COMMS = "record_param_comms"
 
 def repair(trace: Trace) -> None:
     trace.events = [event for event in trace.events if not _misleads(event)]
-    for event in trace.events:
-        if event.cat in ("cuda_runtime", "cuda_driver"):
+    launches = [event for event in trace.events if event.cat in LAUNCHES]
+    # Once the viewer can follow launches, it hides a last step that made none. The step count comes first.
+    if launches and _last_step_launches(trace.events, launches):
+        for event in launches:
             event.cat = "runtime"
     _link_collectives_to_kernels(trace.events)
 
@@ -19,6 +21,15 @@ def _misleads(event: Event) -> bool:
     is_second_step = event.cat == "gpu_user_annotation" and event.name.startswith(STEP)
     # speedscope refuses a file that has the session's own span.
     return is_second_step or event.cat == "Trace" or not event.name
+
+
+def _last_step_launches(events: list[Event], launches: list[Event]) -> bool:
+    steps = sorted((event.start, event.end) for event in events if event.name.startswith(STEP))
+    if len(steps) < 2:
+        return True
+    start, end = steps[-1]
+    launched = {launch.ids().correlation for launch in launches if start <= launch.start <= end}
+    return any(event.ids().correlation in launched for event in events if event.cat in DEVICE_WORK)
 
 
 def _link_collectives_to_kernels(events: list[Event]) -> None:

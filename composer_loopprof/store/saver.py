@@ -28,6 +28,7 @@ class Waiting:
     files: JobFiles
     outputs: list[Output]
     size: int
+    reason: str
     # Told of each output's position and path, before old files are removed.
     on_file: Callable[[int, Path], None]
 
@@ -51,6 +52,9 @@ class Saver:
     def is_behind(self) -> bool:
         waiting = list(self._waiting)
         return len(waiting) >= MAX_WAITING_CYCLES or sum(cycle.size for cycle in waiting) >= MAX_WAITING_BYTES
+
+    def holds(self, reason: str) -> bool:
+        return any(cycle.reason == reason for cycle in list(self._waiting))
 
     def warm_up(self) -> None:
         self._orders.put(self._start_helper)

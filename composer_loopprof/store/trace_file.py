@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import zlib
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import IO, Any
 import msgspec
 from msgspec import Raw, Struct, field
 
-from .names import staged
+from .names import is_url, staged
+from .remote import read_url
 
 DEVICE_WORK = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 LAUNCHES = frozenset({"runtime", "cuda_runtime", "cuda_driver"})
@@ -89,6 +91,14 @@ def metadata(name: str, pid: int | str | None, tid: int | str | None, /, **argum
     return Event("M", name, pid=pid, tid=tid, ts=0.0, args=raw(arguments))
 
 
+def read(location: str) -> Trace:
+    """From a path or a URL. Raises ValueError, with the file's name, if it cannot."""
+    try:
+        return parse(read_url(location) if is_url(location) else Path(location).read_bytes())
+    except (ValueError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise ValueError(f"{location} cannot be read as a torch.profiler trace: {error}") from None
+
+
 def parse(content: bytes) -> Trace:
     if content.startswith(b"\x1f\x8b"):
         content = gzip.decompress(content)
@@ -140,7 +150,11 @@ def write(path: Path, header: dict[str, Any], events: Iterable[Event]) -> None:
         staged(path) as temporary,
         gzip.open(temporary, "wb", compresslevel=3) if path.suffix == ".gz" else temporary.open("wb") as file,
     ):
-        # torch-tb-profiler needs traceEvents to be the last list in the file.
-        file.write(msgspec.json.encode({**header, "traceEvents": []})[:-2] + b"\n")
-        write_events(file, events)
-        file.write(b"\n]}\n")
+        write_to(file, header, events)
+
+
+def write_to(file: IO[bytes] | gzip.GzipFile, header: dict[str, Any], events: Iterable[Event]) -> None:
+    # torch-tb-profiler needs traceEvents to be the last list in the file.
+    file.write(msgspec.json.encode({**header, "traceEvents": []})[:-2] + b"\n")
+    write_events(file, events)
+    file.write(b"\n]}\n")

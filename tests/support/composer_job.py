@@ -44,12 +44,14 @@ class Model(ComposerModel):
         self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1))
 
     def forward(self, batch):
-        self.batch = batch
         self.on("forward")
         outputs = self.net(batch[0].tanh())
         if outputs.requires_grad:
-            outputs.register_hook(lambda _: self.on("backward") and None)
+            outputs.register_hook(self.in_backward)
         return outputs
+
+    def in_backward(self, gradient):
+        self.on("backward")
 
     def loss(self, outputs, batch):
         self.on("loss")

@@ -107,7 +107,9 @@ def test_the_streams_of_the_call_are_traced():
     job.eval()
     job.predict(loader(4))
     traces = load("run").to_dict()["traces"]
-    assert [(t["stream"], t["steps"]) for t in traces] == [(s, [1, 2]) for s in ("train", "a", "b", "predict")]
+    assert [(t["stream"], t["steps"]) for t in traces] == [
+        (s, [1, 2]) for s in ("train", "a", "b", "predict")
+    ]
 
 
 def test_a_named_evaluator_is_traced_inside_fit():

@@ -88,7 +88,13 @@ def script(module, run_name):
 
 
 def test_one_script_runs_with_either_import():
-    assert script(composer_loopprof, "ours") == script(composer.profiler, "theirs")
+    ours, theirs = script(composer_loopprof, "ours"), script(composer.profiler, "theirs")
+    expected = ["init"]
+    for batch in (2, 3, 6, 7):
+        start, end = (("span", ["user"], is_start, batch) for is_start in (True, False))
+        expected += [start, ("instant", "mine", batch), ("counter", {"value": 2}), end]
+    assert ours == [*expected, "epoch_end"]
+    assert all(call in theirs for call in ours)  # Composer also ends spans that it never began
     assert files("ours/torch") == files("theirs/torch")
     assert files("ours/composer") == files("theirs/composer")
     assert traced_steps("ours/torch") == [[2, 3], [6, 7]]

@@ -46,7 +46,9 @@ def test_resume_in_mid_epoch(clock, resume, sized, warned):
     def job(duration, **arguments):
         batches = loader(10, lambda _: clock.advance(100), sized=sized)
         saving = {"save_folder": "saved", "save_interval": "4ba", "save_overwrite": True}
-        return trainer(Profiler(SHORT), train_dataloader=batches, max_duration=duration, **saving, **arguments)
+        return trainer(
+            Profiler(SHORT), train_dataloader=batches, max_duration=duration, **saving, **arguments
+        )
 
     job("4ba").fit()
     job("20ba", **resume).fit()

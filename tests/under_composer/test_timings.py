@@ -187,7 +187,9 @@ def test_report_formats(loopprof, batches):
     status, text, _ = loopprof("report", "run")
     assert status == 0 and "forward" in text and "nan" not in text.lower().split()
     assert max(map(len, text.splitlines())) <= 100
-    forward = json.loads(loopprof("report", "run", "--format", "json")[1])["streams"]["train"]["phases"]["forward"]
+    forward = json.loads(loopprof("report", "run", "--format", "json")[1])["streams"]["train"]["phases"][
+        "forward"
+    ]
     assert forward["count"] == batches and (forward["std_s"] is None) == (batches == 1)
     rows = csv.DictReader(io.StringIO(loopprof("report", "run", "--format", "csv")[1]))
     assert [float(row["total_s"]) for row in rows if row["name"] == "forward"] == [approx(forward["total_s"])]

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet
+BENCHMARKS ?= untraced cycles footprint report finishing quickstart hosts findings ranks page
+
+.PHONY: demo test test-newest test-gpu lint bench constraints
+
+demo: .venv/.demo
+	$(BIN)/loopprof train yamls/quickstart.yaml
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile
+
+# The newest torch and trainers, unpinned and without Composer.
+test-newest: .venv/.dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
+	$(INSTALL) --python .venv-newest/bin/python --upgrade -e . --group test --group hosts
+	.venv-newest/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile \
+		tests/hosts tests/test_event_sequences.py tests/test_device_clock.py tests/test_folders.py
+
+test-gpu: .venv/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device')"
+	$(BIN)/python -m pytest -m gpu
+	$(MAKE) bench BENCHMARKS="untraced cycles"
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+constraints: | $(BIN)/uv
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra composer --group dev --universal \
+		--python-version 3.10 --no-header --no-annotate -o constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --python $(BIN)/python -c constraints.txt -e '.[composer]'
+	touch $@
+
+.venv/.dev: .venv/.demo
+	$(INSTALL) --python $(BIN)/python -c constraints.txt --group dev
+	command -v chromium || command -v chromium-browser || $(BIN)/playwright install chromium
+	touch $@

@@ -1,0 +1,62 @@
+"""Join ranks and cycles into one timeline for Perfetto."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..words import counted
+from .common import BadInput, add_numbers_option, tell, users_input
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="PATH", help="a run folder, or trace files")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="gzipped if it ends in .gz")
+    add_numbers_option(parser, "--ranks", "only these ranks of a run")
+    add_numbers_option(parser, "--steps", "only the cycles of a run that hold one of these steps")
+    parser.add_argument("--stream", help="only this stream's cycles")
+    parser.add_argument("--run", type=int, metavar="N", help="which of the folder's runs (default: newest)")
+
+
+def run(arguments: Namespace) -> int:
+    from ..store import trace_file
+    from ..store.merge import merge
+
+    with users_input():
+        paths = list(dict.fromkeys(p for source in arguments.sources for p in _traces(source, arguments)))
+        if not paths:
+            raise BadInput(f"no trace in {', '.join(arguments.sources)} matches")
+        if arguments.output and arguments.output.resolve() in (Path(path).resolve() for path in paths):
+            raise BadInput(f"{arguments.output} is one of the traces to merge")
+        header, events = merge(paths, trace_file.read)
+        if arguments.output:
+            trace_file.write(arguments.output, header, events)
+        else:
+            trace_file.write_to(sys.stdout.buffer, header, events)
+    tell(f"merged {counted(len(paths), 'trace')}")
+    return 0
+
+
+def _traces(source: str, arguments: Namespace) -> Iterator[str]:
+    from ..finisher import finish_leftovers
+    from ..store.folder import RunFolder
+
+    files = [Path(source)] if Path(source).is_file() else sorted(Path(source).glob("*.pt.trace.json*"))
+    if files and not any(Path(source).glob("loopprof/*.record")):
+        if arguments.ranks or arguments.steps or arguments.stream or arguments.run:
+            raise BadInput(f"{source} is no run folder, so choose by naming the trace files")
+        yield from (str(path) for path in files if path.suffix != ".tmp")
+        return
+    folder = RunFolder(source)
+    chosen = folder.run(arguments.run)
+    folder.damage += finish_leftovers(folder.path, chosen)
+    for note in folder.notes(chosen):
+        if (
+            (not arguments.ranks or note.rank in arguments.ranks)
+            and (not arguments.steps or any(step in arguments.steps for step in note.steps))
+            and arguments.stream in (None, note.stream)
+            and (path := folder.locate(note))
+        ):
+            yield path
+    for line in folder.damage:
+        tell(line)

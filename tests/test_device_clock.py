@@ -1,0 +1,166 @@
+"""Device time, against a simulated asynchronous device and, where there is one, a real GPU."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pytest import approx
+
+from composer_loopprof import Profiler, cyclic_schedule, load
+from tests.support.core import open_pass, recording, short_run, step
+from tests.support.traces import names, spans, trace_paths
+
+
+class SimulatedGpu:
+    """One stream. Work starts when the work before it is done, and the host does not wait unless it asks to."""
+
+    def __init__(self, monkeypatch):
+        self.now = self.free_at = self.events_made = 0
+        self.is_capturing = False
+        self.devices_used = set()
+        gpu = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                gpu.events_made += 1
+
+            def record(self, stream):
+                assert not gpu.is_capturing
+                self.time = max(gpu.now, gpu.free_at)
+
+            def query(self):
+                assert not gpu.is_capturing
+                return self.time <= gpu.now
+
+            def elapsed_time(self, later):
+                assert self.query() and later.query()
+                return (later.time - self.time) / 1e6
+
+        books = {f"{kind}_bytes": {"all": {"current": 10**9}} for kind in ("allocated", "reserved")}
+        stand_ins = {
+            "Event": Event,
+            "current_stream": self.devices_used.add,
+            "is_current_stream_capturing": lambda: self.is_capturing,
+            "get_device_name": lambda device: self.devices_used.add(device) or "simulated",
+            "memory_stats_as_nested_dict": lambda device: self.devices_used.add(device) or books,
+            "utilization": lambda device: self.devices_used.add(device) or 50,
+            "synchronize": lambda *_: pytest.fail("synchronized"),
+        }
+        for name, stand_in in stand_ins.items():
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr("composer_loopprof.record.clock.now", lambda: self.now)
+
+    def launch(self, seconds):
+        self.free_at = max(self.now, self.free_at) + round(seconds * 1e9)
+
+    def wait(self):
+        self.now = max(self.now, self.free_at)
+
+    def sleep(self, seconds):
+        self.now += round(seconds * 1e9)
+
+
+def real_gpu():
+    def spin(cycles):
+        began = time.perf_counter()
+        torch.cuda._sleep(cycles)
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    spin(10**8)
+    cycles_per_s = 10**8 / spin(10**8)
+    return SimpleNamespace(
+        launch=lambda seconds: torch.cuda._sleep(round(seconds * cycles_per_s)),
+        wait=torch.cuda.synchronize,
+        sleep=time.sleep,
+    )
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    return SimulatedGpu(monkeypatch) if request.param == "simulated" else real_gpu()
+
+
+def train(gpu, steps=20, profiler=None, device=0, **work):
+    profiler = profiler or Profiler(trace_streams=[])
+    with recording(profiler, device=torch.device("cuda", device)) as call:
+        stream = open_pass(call)
+        for number in range(steps):
+            with step(call, stream, number):
+                for phase, action in work.items():
+                    with profiler.marker(phase):
+                        action()
+        gpu.wait()
+    return load("run").to_dict()["streams"]["train"]
+
+
+def test_a_kernel_is_charged_to_the_phase_that_launched_it(gpu):
+    def launch():
+        gpu.launch(0.05)
+        gpu.sleep(0.001)
+
+    phases = train(gpu, forward=launch, optimizer=gpu.wait)["phases"]
+    assert phases["forward"]["p50_s"] < 0.01 and phases["optimizer"]["p50_s"] == approx(0.05, rel=0.2)
+    assert phases["forward"]["device"]["p50_s"] == approx(0.05, rel=0.2)
+    assert phases["optimizer"]["device"]["p50_s"] < 0.01
+    assert phases["forward"]["device"]["count"] == 20
+
+
+@pytest.mark.parametrize(("kernel_s", "lost_s"), [(0.05, 0), (0.01, 0.02)])
+def test_data_wait_is_lost_only_while_the_gpu_is_idle(gpu, kernel_s, lost_s, loopprof):
+    def forward():
+        gpu.wait()
+        gpu.launch(kernel_s)
+
+    waits = train(gpu, data=lambda: gpu.sleep(0.03), forward=forward)["data_wait"]
+    # Nothing is queued yet while the first batch is read.
+    assert waits["lost_s"] == approx(0.03 + 19 * lost_s, abs=0.06)
+    assert waits["covered_s"] == approx(19 * (0.03 - lost_s), abs=0.06)
+    assert "covered by queued work" in loopprof("report", "run")[1]
+
+
+def test_events_are_pooled_and_only_the_ranks_own_device_is_used(monkeypatch, warned):
+    gpu = SimulatedGpu(monkeypatch)
+    train(gpu, 500, device=3, forward=lambda: gpu.launch(0.01), backward=gpu.wait)
+    assert gpu.events_made < 20 and gpu.devices_used == {3} and not warned
+
+
+def test_cuda_is_left_alone_during_graph_capture(monkeypatch, warned):
+    gpu = SimulatedGpu(monkeypatch)
+    train(
+        gpu,
+        data=lambda: setattr(gpu, "is_capturing", True),
+        forward=lambda: gpu.sleep(0.01),
+        loss=lambda: setattr(gpu, "is_capturing", False),
+    )
+    assert not warned
+
+
+def test_a_cpu_run_leaves_cuda_alone_and_reports_no_device_time(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    monkeypatch.setattr("composer_loopprof.record.clock.now", time.perf_counter_ns)
+    short_run(Profiler())
+    train = load("run").to_dict()["streams"]["train"]
+    assert not gpu.events_made and not gpu.devices_used
+    assert "data_wait" not in train and "device" not in train["phases"]["forward"]
+
+
+def test_steps_that_stay_slower_after_a_cycle_are_reported(clock, loopprof):
+    profiler = Profiler(cyclic_schedule(skip_first=20))
+    with recording(profiler) as call:
+        stream = open_pass(call)
+        for number in range(60):
+            with step(call, stream, number):
+                clock.advance(100 if number < 20 else 115)
+    assert load("run").to_dict()["overhead"]["slower_after_cycle"] == approx(0.15, abs=0.01)
+    assert "TEARDOWN_CUPTI" in loopprof("report", "run")[1]
+
+
+@pytest.mark.gpu
+def test_a_trace_holds_its_steps_kernels():
+    gpu = real_gpu()
+    report = train(gpu, 8, Profiler(), forward=lambda: gpu.launch(0.05), optimizer=gpu.wait)
+    [path] = trace_paths("run")
+    assert [span["dur"] for span in spans(path, "kernel")] == [approx(50_000, rel=0.3)] * 4
+    assert report["kernels"][0]["phase"] == "forward" and names(path, "runtime")

@@ -1,0 +1,48 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page, warned):
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), namespace)
+    assert not warned
+
+
+def test_the_readmes_example_runs():
+    from composer_loopprof import load
+    from tests.support.composer_job import Model, loader
+
+    exec(blocks(PAGES[0], "python")[0], {"model": Model(), "loader": loader(8)})
+    [record] = ROOT.cwd().rglob("*.record")
+    assert len(load(record.parents[1]).to_dict()["traces"]) == 2
+
+
+def test_the_guides_commands_run(loopprof):
+    guide = ROOT / "docs/guide.md"
+    exec(blocks(guide, "python")[0], {})
+    commands = re.findall(r"loopprof (\w+ runs/first[^`\n]*)", guide.read_text())
+    assert [loopprof(*shlex.split(command))[0] for command in commands] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

@@ -1,0 +1,149 @@
+"""Two real gloo ranks on loopback."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule, load
+from tests.support import forked
+from tests.support.composer_job import Samples, trainer
+from tests.support.processes import python, tensorboard
+from tests.support.torch_tb import loaded_runs, view
+from tests.support.traces import assert_nested, read_json, spans, steps_in, trace_paths
+
+COLLECTIVES = (
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "broadcast_object_list",
+    "all_gather",
+    "all_gather_object",
+)
+
+
+def sharded(batches):
+    samples = Samples(2 * batches)
+    return DataLoader(samples, sampler=DistributedSampler(samples, shuffle=False))
+
+
+def counted_job(is_profiled):
+    calls = []
+    for name in COLLECTIVES:
+        original = getattr(dist, name)
+        setattr(
+            dist,
+            name,
+            lambda *a, name=name, original=original, **k: (calls.append(name), original(*a, **k))[1],
+        )
+    profiler = Profiler(cyclic_schedule(active=2, repeat=0), JSONTraceHandler()) if is_profiled else None
+    job = trainer(profiler, train_dataloader=sharded(6))
+    job.fit()
+    job.close()
+    # The group's own count covers DDP's buckets too.
+    calls.append(dist.group.WORLD._get_sequence_number_for_group())
+    Path(f"calls-{is_profiled}-{dist.get_rank()}").write_text(json.dumps(calls))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("ranks"))
+        for is_profiled in (True, False):
+            forked.run(counted_job, is_profiled, world_size=2)
+    return folder
+
+
+def test_the_collectives_are_the_same_with_and_without_the_profiler(two_ranks):
+    for rank in (0, 1):
+        calls = read_json(two_ranks / f"calls-True-{rank}")
+        assert calls == read_json(two_ranks / f"calls-False-{rank}") and calls[-1] > 12
+
+
+def test_both_ranks_are_in_the_distributed_view(two_ranks):
+    with tensorboard(two_ranks / "run") as server:
+        run = loaded_runs(server, 2)[0]
+        overlap = view(server, "distributed/overlap", run, "Distributed")
+    assert {step: sorted(workers) for step, workers in overlap["data"].items()} == {
+        step: ["rank0", "rank1"] for step in ("1", "2", "all")
+    }
+
+
+def test_the_json_handler_merges_the_ranks(two_ranks):
+    events = read_json(two_ranks / "run/traces/merged_trace.json")
+    assert Counter(e["pid"] for e in events if (e["ph"], e["name"]) == ("B", "event/batch")) == {0: 4, 1: 4}
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ([], {"rank 0: CPU": [1, 2, 4, 5], "rank 1: CPU": [1, 2, 4, 5]}),
+        (["--ranks", "1", "--steps", "3-4"], {"rank 1: CPU": [4, 5]}),
+    ],
+)
+def test_merge_joins_ranks_and_cycles(two_ranks, loopprof, choice, expected):
+    assert loopprof("merge", two_ranks / "run", "-o", "all.json.gz", *choice)[0] == 0
+    events = read_json("all.json.gz")["traceEvents"]
+    processes = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
+    steps = {name: [] for name in processes.values()}
+    for span in spans("all.json.gz"):
+        if span["name"].startswith("ProfilerStep#"):
+            steps[processes[span["pid"]]].append(int(span["name"][13:]))
+    assert steps == expected
+    flows = Counter(event["id"] for event in events if event["ph"] == "s")
+    assert set(flows.values()) == {1}
+    assert_nested("all.json.gz")
+
+
+def uneven_job():
+    rank = dist.get_rank()
+    samples = Samples(5 + 3 * rank)
+    batches = DataLoader(samples, sampler=DistributedSampler(samples, num_replicas=1, rank=0))
+    schedule = cyclic_schedule(skip_first=rank, active=3 + 3 * rank)
+    trainer(Profiler(schedule), train_dataloader=batches, max_duration="2ep").fit()
+
+
+def test_uneven_ranks_with_different_schedules_finish():
+    forked.run(uneven_job, world_size=2)
+    assert [load("run", rank=rank).to_dict()["streams"]["train"]["steps"] for rank in (0, 1)] == [10, 10]
+    traces = sorted((trace["rank"], trace["steps"]) for trace in load("run").to_dict()["traces"])
+    assert traces == [(0, [1, 2, 3]), (0, [6, 7, 8]), (1, [2, 3, 4]), (1, [7, 8, 9])]
+
+
+def job_with(profiled_ranks, tracing_ranks):
+    profiler = Profiler(ranks=tracing_ranks) if dist.get_rank() in profiled_ranks else None
+    trainer(profiler, train_dataloader=sharded(6)).fit()
+
+
+@pytest.mark.parametrize(("profiled", "tracing"), [([1], None), ([0, 1], [1])])
+def test_only_some_ranks_are_profiled_or_traced(profiled, tracing):
+    forked.run(job_with, profiled, tracing, world_size=2)
+    assert load("run").to_dict()["run"]["ranks"] == profiled
+    assert [path.name for path in trace_paths("run")] == ["rank1.5.pt.trace.json"]
+
+
+# Files in place of the launchers' TCP stores, which would listen on every interface.
+SCRIPT = """
+import os, torch.distributed as dist
+from tests.under_composer.test_ranks import job_with
+dist.init_process_group("gloo", f"file://{os.getcwd()}/group", rank=int(os.environ["RANK"]), world_size=2)
+job_with([0, 1], None)
+"""
+LAUNCHERS = {
+    "composer": "composer.cli.launcher -n 2 --master_port 29500",
+    "torchrun": "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-conf store_type=file "
+    "--rdzv-endpoint agents --local-addr 127.0.0.1",
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_under_a_launcher(launcher):
+    Path("job.py").write_text(SCRIPT)
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with python("-m", *LAUNCHERS[launcher].split(), "job.py", env=env) as process:
+        assert process.wait(400) == 0
+    assert load("run").to_dict()["run"]["ranks"] == [0, 1]
+    assert list(map(steps_in, trace_paths("run"))) == [[1, 2, 3, 4]] * 2
