@@ -8,7 +8,6 @@ from ..record.accounts import PHASE, Account
 from ..record.job import length_of
 from .adapter import Adapter
 from .callbacks import Dispatch, is_own
-from .driver import DATA
 from .seams import timed
 
 # After the first comes the update; after the second, the scheduler and zero_grad.
@@ -93,10 +92,11 @@ class Transformers(Adapter):
         if (lap := self.lap) is None or self._is_loader_empty:
             return fetch(*args, **kwargs)
         lap.end_batch()  # only now, because evaluation and saving follow on_step_end
-        lap.begin_step(DATA)
+        lap.begin_fetch()
         fetched = fetch(*args, **kwargs)
-        lap.switch(None)
-        if not fetched[0]:  # the Trainer goes on asking a loader of unknown length, up to max_steps times
+        if fetched[0]:
+            lap.begin_step()
+        else:  # the Trainer goes on asking a loader of unknown length, up to max_steps times
             self._is_loader_empty = True
             lap.end_batches()
         return fetched

@@ -1,0 +1,19 @@
+"""`loopprof run` puts this folder on PYTHONPATH, so Python runs this before the script and in its children."""
+
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+
+_folder, _this = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _folder]
+try:
+    with suppress(ModuleNotFoundError):  # a child may be another environment's Python
+        import_module("composer_loopprof.cli.watch").watch()
+    try:
+        import_module("sitecustomize")  # the one that this one hides
+    except ModuleNotFoundError as error:
+        if error.name != "sitecustomize":
+            raise
+finally:
+    sys.modules.setdefault(__name__, _this)
