@@ -92,8 +92,8 @@ class LogFolder:
             if reason := refusal(folder):
                 raise ValueError(reason)
             summary = load(folder, run=run, rank=rank)
-        except (ValueError, OSError) as error:
-            summary = Summary(empty_report([str(error)]))
+        except Exception as error:  # the reader gets a notice, and can choose another run
+            summary = Summary(empty_report([str(error) or type(error).__name__]))
         report = summary.to_dict()
         cycles = cycles_of(report)
         data = {**page_data(report, summary._streams, summary._ranks, cycles), "version": version}

@@ -50,7 +50,7 @@ def test_findings_lead_and_each_stream_has_its_phases(show, trained):
     shown = tab.locator("#findings li").all_inner_texts()
     assert len(shown) == len(report["findings"]) > 0
     for text, finding in zip(shown, report["findings"], strict=True):
-        assert finding["evidence"].replace("`", "") in text
+        assert finding["evidence"] in text
     assert tab.locator("#phases h3").all_inner_texts() == ["train", runs.STREAM]
     share = report["streams"]["train"]["phases"]["data"]["share"]
     widths = [tab.locator(part).first.bounding_box()["width"] for part in (".shares div", ".shares")]
@@ -218,6 +218,13 @@ def test_a_run_without_steps(show):
     tab = show("empty")
     expect(tab.locator(".notices")).to_contain_text("No step has been timed.")
     expect(tab.locator("#steps, #findings").filter(visible=True)).to_have_count(0)
+
+
+def test_a_run_that_is_refused_says_why(show, trained):
+    Path("loopprof").symlink_to(trained / "loopprof")
+    tab = show(".")
+    expect(tab.locator(".notices")).to_contain_text("link out of the run folder")
+    expect(tab.locator("h2:visible")).to_have_count(0)
 
 
 def test_a_damaged_folder_shows_what_is_left(show, copied):

@@ -17,24 +17,23 @@ const FINDING_TITLES = {
 function findingsCard() {
   const { root, note, body } = card("findings", "What to fix");
 
-  // Advice quotes settings in backticks.
+  // Settings, such as num_workers=4, stand out.
   const prose = (text) =>
-    text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
+    text.split(/\b([A-Za-z_]+=\w+)/).map((part, index) => (index % 2 ? el("code", {}, part) : part));
 
   function item(finding, page) {
-    const whole = d3.sum(page.streams, (stream) => stream.wall_s);
     const callback = page.streams
       .flatMap((stream) => stream.callbacks ?? [])
       .find((row) => finding.subject?.startsWith(row.name));
     const phase = page.phases.includes(finding.subject) ? finding.subject : callback?.phase;
     const title = FINDING_TITLES[finding.kind]?.(finding) ?? finding.kind;
-    const [stake, share] = finding.seconds
-      ? [duration(finding.seconds), whole && `${percent(finding.seconds / whole)} of the run`]
+    const [stake, meaning] = finding.seconds
+      ? [duration(finding.seconds), "at stake"]
       : ["Risk", "no time lost yet"];
     return el(
       "li",
       { style: `--edge: var(--${phase ?? "profiler"})` },
-      el("div.stake", {}, el("b", {}, stake), el("span.note", {}, share)),
+      el("div.stake", {}, el("b", {}, stake), el("span.note", {}, meaning)),
       el(
         "div",
         {},
@@ -47,7 +46,7 @@ function findingsCard() {
 
   function show(page) {
     root.hidden = !page.findings.length && !hasSteps(page);
-    note.textContent = page.findings.length > 1 ? "Largest first, by the time at stake" : "";
+    note.textContent = page.findings.length > 1 ? "Largest first" : "";
     const list = el(
       "ol",
       {},

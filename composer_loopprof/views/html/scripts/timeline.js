@@ -6,7 +6,7 @@ function timelineCard(source, onFlame) {
   const chart = spanChart(zoom);
   const [list, message] = [el("nav", { "aria-label": "Cycles and slowest steps" }), el("p.empty")];
   const download = button("Download trace", save);
-  let [entries, opened] = [[], null];
+  let [entries, opened, lastCycle] = [[], null, null];
   fill(tools, download, zoom.controls);
   fill(body, list, el("div.viewer", {}, message, chart.root));
 
@@ -94,10 +94,10 @@ function timelineCard(source, onFlame) {
     if (slow) return present(entry, slow);
     present(entry, { absence: cycle.absence || "Reading the trace…" });
     if (cycle.absence) return;
+    lastCycle = entry;
     const drawing = await source.drawing(cycle).catch((error) => ({ absence: error.message }));
-    if (opened !== entry) return;
-    present(entry, drawing);
-    if (drawing.flame) onFlame(entry.title, drawing.flame);
+    if (opened === entry) present(entry, drawing);
+    if (lastCycle === entry && drawing.flame) onFlame(entry.title, drawing.flame);
   }
 
   function show(page, stream, isSameStream) {
@@ -110,7 +110,7 @@ function timelineCard(source, onFlame) {
     list.hidden = !page.run;
     // What the reader has open stays, unless it is a slow step and the run's first cycle has just come.
     const isFirstCycle = cycles.length && !list.signature?.includes("Traced cycles");
-    if (!isSameStream) opened = null;
+    if (!isSameStream) opened = lastCycle = null;
     if (root.hidden) return;
     if (opened && !isFirstCycle) renderList();
     else open(entries.find((entry) => !entry.cycle?.absence) ?? entries[0]);
