@@ -39,7 +39,8 @@ def spikes_in(cost: Cost) -> Spikes | None:
 
     # Noise among small spikes can hide the period of the large ones.
     for size in (least, max(least, 0.7 * np.median(sizes[len(sizes) * 3 // 4 :]))):
-        if (spikes := over(size)).period:
+        spikes = over(size)
+        if spikes.period and 2 * len(spikes.rows) * spikes.period > stream.step_count:
             return spikes
     # A busy machine hits each part of a step in proportion to its length.
     size = max(least, LEAST_REPEATED_S)
@@ -48,7 +49,7 @@ def spikes_in(cost: Cost) -> Spikes | None:
     quiet_share = cost.quantile(0.25) / max(np.quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
     if hits >= 3 and _is_beyond_chance(hits, max(hits, slow_steps), max(0.05, quiet_share)):
         return over(size)
-    size = max(LEAST_SINGLE_S, 2 * usual_step)
+    size = max(LEAST_SINGLE_S, 3 * usual_step)
     return over(size) if sizes[-1] >= size else None
 
 
@@ -64,19 +65,26 @@ def _is_beyond_chance(hits: int, trials: int, share: float) -> bool:
 
 
 def period_of(steps: np.ndarray) -> int | None:
-    """The distance that two thirds of at least three steps keep, to within a tenth."""
+    """The distance that at least three steps keep, to within a tenth. Of many, a quarter may miss it."""
     distances = np.diff(steps)
     distances = distances[distances > 0]  # an evaluation's numbers start again with each pass
     if len(distances) < 2:
         return None
     period = int(np.quantile(distances, 0.5, method="lower"))
     is_regular = np.abs(distances - period) <= period // 10
-    return period if period > 1 and is_regular.mean() >= 2 / 3 else None
+    return period if period > 1 and (~is_regular).sum() <= (len(distances) - 1) // 4 else None
 
 
 def levels_of(series: np.ndarray, parts: int, quantile: float = 0.25) -> np.ndarray:
     """A low quantile of each part: whatever disturbs a run only adds."""
-    return np.array([np.quantile(part, quantile) for part in np.array_split(series, parts)])
+    return np.array([np.quantile(part, quantile, method="lower") for part in np.array_split(series, parts)])
+
+
+def trend_score(series: np.ndarray) -> float:
+    """Spearman's correlation with time, in standard deviations of what a shuffled series would give."""
+    series = series[:: len(series) // 10_000 + 1]
+    correlation = np.corrcoef(series.argsort(kind="stable"), np.arange(len(series)))[0, 1]
+    return float(correlation * math.sqrt(len(series) - 1))
 
 
 def is_gradual(levels: np.ndarray) -> bool:

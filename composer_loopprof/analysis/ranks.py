@@ -1,7 +1,7 @@
 """How late each rank was, step by step. Only durations are compared, so the clocks need not agree.
 
 A collective makes every rank's step equally long: what one rank loses in its own work, the others lose
-in waiting. So the phases in which ranks wait are set aside, and the rest is compared between ranks.
+in waiting. So the time in which ranks may be waiting is set aside, and the rest is compared between them.
 """
 
 from collections.abc import Iterable
@@ -11,12 +11,15 @@ from functools import cached_property
 import numpy as np
 
 from ..words import PHASES
+from .finding import LEAST_MEDIAN_S
 from .streams import Stream
 
 # Ranks times steps. Of a larger run, the last steps are compared.
-MOST_CELLS = 3_000_000
-# From the phase least likely to hold a collective to the most. Composer's are all between its events.
-_ORDER = ("data", "to_device", "loss", "callbacks", "optimizer", "metrics", "other", "forward", "backward")
+MOST_CELLS = 2_000_000
+_NEVER_WAITS = ("data", "to_device", "loss")
+OFTEN_WAITS = ("other", "forward", "backward")
+# From the phase least likely to hold a collective to the most.
+_ORDER = (*_NEVER_WAITS, "callbacks", "optimizer", "metrics", *OFTEN_WAITS)
 _PROFILER = PHASES.index("profiler")
 
 
@@ -71,53 +74,41 @@ class Peers:
         ordered = np.sort(np.where(self.is_present, self.seconds[phase], np.inf), axis=0)
         return ordered[(self.is_present.sum(axis=0) - 1) // 2, np.arange(len(self.rows))]
 
-    def excess(self, phase: str) -> np.ndarray:
-        return np.where(self.is_present, self.seconds[phase] - self.level(phase), 0)
-
     @cached_property
-    def working_phases(self) -> list[str]:
-        """Those in which a rank that takes longer is late, and not waiting."""
-        order = [phase for phase in _ORDER if self.seconds[phase].any()]
-        if self.stream.record.header.host == "composer" or "backward" not in order:
-            order = [phase for phase in order if phase != "other"]
-        working: list[str] = []
-        lateness = np.zeros(self.is_present.shape, np.float32)
-        for phase in order:
-            if phase != "backward" and not _makes_up_for(
-                excess := self.excess(phase), lateness, self.is_usual
-            ):
-                working.append(phase)
-                lateness += excess
-        return working
+    def lateness(self) -> dict[str, np.ndarray]:
+        """By phase, the seconds by which each rank's own work took longer than the middle rank's."""
+        # Composer's collectives are all between its events. Without a timed backward, DDP's are in `other`.
+        other_waits = self.stream.record.header.host == "composer" or not self.seconds["backward"].any()
+        lateness, so_far = {}, np.zeros(self.is_present.shape, np.float32)
+        for phase, seconds in self.seconds.items():
+            if phase == "backward" or (phase == "other" and other_waits) or not seconds.any():
+                continue
+            excess = np.where(self.is_present, seconds - self.level(phase), 0)
+            if phase not in _NEVER_WAITS:
+                excess[_may_be_waiting(excess, so_far)] = 0
+            lateness[phase] = excess
+            so_far += excess.clip(0)
+        return lateness
 
     def rank_steps(self) -> RankSteps:
-        lateness = np.where(self.is_present, np.float32(0), np.float32(np.nan))
-        for phase in self.working_phases:
-            lateness += self.excess(phase).clip(0)
-        return RankSteps(self.ranks, self.stream.numbers[self.rows], lateness)
+        total = np.where(self.is_present, np.float32(0), np.float32(np.nan))
+        for seconds in self.lateness.values():
+            total += seconds.clip(0)
+        return RankSteps(self.ranks, self.stream.numbers[self.rows], total)
+
+
+def _may_be_waiting(excess: np.ndarray, lateness: np.ndarray) -> np.ndarray:
+    """What a rank was ahead of the latest one, in this step or the last, it may spend waiting for it."""
+    ahead = lateness.max(axis=0) - lateness
+    ahead[:, 1:] = np.maximum(ahead[:, 1:], ahead[:, :-1])
+    own, explained = (np.quantile(seconds, 0.25, axis=1, keepdims=True) for seconds in (excess, ahead))
+    is_always_late = own > np.maximum(LEAST_MEDIAN_S, 1.5 * explained)
+    return (excess > 0) & (excess < 1.5 * ahead) & ~is_always_late
 
 
 def _keys(stream: Stream) -> np.ndarray:
     """An evaluation's step numbers start again with each pass."""
     return ((stream.rows["epoch"].astype(np.int64) << 40) + stream.numbers)[stream.is_step]
-
-
-def _makes_up_for(excess: np.ndarray, lateness: np.ndarray, is_usual: np.ndarray) -> bool:
-    """Whether a phase takes longest on the ranks that were early, in this step or the one before."""
-
-    def centred(seconds: np.ndarray) -> np.ndarray:
-        seconds = seconds[:, is_usual]
-        return seconds - seconds.mean(axis=0)
-
-    own = centred(excess)
-    # If a few ranks are far above the rest, they are the late ones, whoever waits for them.
-    if len(own) > 2 and (own**3).sum() > 0.2 * (np.abs(own) ** 3).sum():
-        return False
-    for lag in (0, 1):
-        earlier = centred(np.roll(lateness, lag, axis=1))
-        if (own * earlier).sum() < -0.3 * max((earlier**2).sum(), (own**2).sum()):
-            return True
-    return False
 
 
 def peers_of(shown: list[Stream], ranks: list[int], streams: Iterable[list[Stream]]) -> dict[str, Peers]:

@@ -19,7 +19,7 @@ from .finding import (
     matters,
     of_the_run,
 )
-from .patterns import Spikes, is_gradual, levels_of, period_of
+from .patterns import Spikes, is_gradual, levels_of, period_of, trend_score
 from .slowest import Causes
 from .streams import Stream
 
@@ -27,6 +27,7 @@ INPUT_SHARE = CHECKPOINT_SHARE = 0.1
 EVALUATION_SHARE = IDLE_SHARE = GROWTH = 0.3
 LEAST_CHECKPOINTS_S = 0.4
 LEAST_GROWTH_GB = 0.1
+LEAST_TREND = 3.5
 
 
 def input_bound(data: Cost, spikes: Spikes | None, run_s: float) -> Finding | None:
@@ -60,7 +61,7 @@ def _steady_s(cost: Cost, spikes: Spikes | None) -> float:
     high = cost.quantile(1 - rare)
     seconds = float(np.minimum(cost.usual, high).mean()) * cost.stream.step_count
     is_real = (
-        cost.median_s >= LEAST_MEDIAN_S
+        cost.quantile(0.5 if len(cost.usual) >= 30 else 0.25) >= LEAST_MEDIAN_S
         or high >= LEAST_REPEATED_S
         or seconds >= ENOUGH_S
         or (spikes is not None and not _are_rare(cost, spikes))
@@ -111,6 +112,8 @@ def slowdown(cost: Cost, run_s: float) -> Finding | None:
     growth = own[-1] - own[0]
     if growth < GROWTH * own[0] or (growth < LEAST_MEDIAN_S and growth * stream.step_count < 2 * ENOUGH_S):
         return None
+    if trend_score(cost.usual) < LEAST_TREND:
+        return None
     # Other work on the machine slows every part, and comes all at once.
     factor, others_factor = own[-1] / max(own[0], 1e-9), rest[-1] / max(rest[0], 1e-9)
     if is_gradual(own):
@@ -134,10 +137,12 @@ def slowdown(cost: Cost, run_s: float) -> Finding | None:
 def _growth(cost: Cost) -> tuple[float, float, float]:
     """The seconds over the level at the very first step, that level, and the last one."""
     stream = cost.stream
-    places = levels_of(np.flatnonzero(stream.is_usual[stream.is_step]), 5, 0.5)
-    levels = levels_of(cost.usual, 5, 0.5)
+    numbers = np.flatnonzero(stream.is_usual[stream.is_step])
+    places, levels = levels_of(numbers, 5), levels_of(cost.usual, 5)
     slope = max(0.0, (levels[1] - levels[0]) / (places[1] - places[0]))
     first = max(0.0, levels[0] - slope * places[0])
+    parts = min(len(numbers) // 3, 50)
+    places, levels = levels_of(numbers, parts, 0.5), levels_of(cost.usual, parts, 0.5)
     curve = np.interp(np.arange(stream.step_count), [0, *places], [first, *levels])
     return float((curve - first).sum()), first, levels[-1]
 

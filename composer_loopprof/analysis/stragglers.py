@@ -9,17 +9,17 @@ from . import advice
 from .finding import (
     LEAST_MEDIAN_S,
     LEAST_REPEATED_S,
+    LEAST_SHARE,
     LEAST_SINGLE_S,
     LONG_RUN_S,
     Finding,
     matters,
     of_the_run,
 )
-from .ranks import Peers
+from .ranks import OFTEN_WAITS, Peers
 from .streams import Stream
 
 _LEAST_STEPS = 4
-MOVING_SHARE = 0.1
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Straggler:
 def with_stragglers(found: list[Finding], stream: Stream, peers: Peers, run_s: float) -> list[Finding]:
     if peers.is_usual.sum() < _LEAST_STEPS:
         return found
-    candidates = filter(None, (_in_phase(peers, phase, run_s) for phase in peers.working_phases))
+    candidates = filter(None, (_in_phase(peers, phase, run_s) for phase in peers.lateness))
     stragglers: list[_Straggler] = []
     for one in sorted(candidates, key=lambda one: -one.finding.seconds):
         if same := next((s for s in stragglers if np.array_equal(s.culprits, one.culprits)), None):
@@ -49,32 +49,38 @@ def with_stragglers(found: list[Finding], stream: Stream, peers: Peers, run_s: f
 
 def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
     stream = peers.stream
-    late, level = peers.excess(phase)[:, peers.is_usual], float(np.median(peers.level(phase)[peers.is_usual]))
+    late, level = (
+        peers.lateness[phase][:, peers.is_usual],
+        float(np.median(peers.level(phase)[peers.is_usual])),
+    )
     scale = len(peers.rows) / late.shape[1]  # from the usual steps to all
     is_long = run_s >= LONG_RUN_S
     # Ranks that share busy cores differ by much for a while, so a short run must show more.
     least = max(LEAST_MEDIAN_S, (0.05 if is_long else 0.4) * level)
+    share = LEAST_SHARE if is_long else 2 * LEAST_SHARE
     is_steady = np.quantile(late, 0.25, axis=1) >= least
     if is_steady.any():
         culprits = np.flatnonzero(is_steady)
         seconds = float(late[culprits].max(axis=0).sum(dtype=np.float64)) * scale
-        if matters(seconds, run_s):
+        if matters(seconds, run_s, share):
             return _named(peers, phase, culprits, late, seconds, run_s)
 
     size = max(LEAST_REPEATED_S, (0.1 if is_long else 2) * level, 0.1 * stream.usual_step_s)
     bursts = np.where(late >= size, late, 0)
     by_step, by_rank = bursts.max(axis=0), bursts.sum(axis=1, dtype=np.float64)
     is_repeated = np.count_nonzero(by_step) >= 4
-    if not is_repeated and by_step.max() < max(LEAST_SINGLE_S, 2 * stream.usual_step_s):
+    if not is_repeated and by_step.max() < max(LEAST_SINGLE_S, 3 * stream.usual_step_s):
         return None
     culprits = np.flatnonzero(by_rank >= by_rank.max() / 3)
     is_one_place = len(culprits) == 1 or _node_of(peers, culprits) is not None
     if is_one_place and by_rank[culprits].sum() >= 0.8 * by_rank.sum():
         seconds = float(bursts[culprits].max(axis=0).sum(dtype=np.float64)) * (scale if is_repeated else 1)
-        return _named(peers, phase, culprits, bursts, seconds, run_s) if matters(seconds, run_s) else None
+        return (
+            _named(peers, phase, culprits, bursts, seconds, run_s) if matters(seconds, run_s, share) else None
+        )
 
     seconds = float(by_step.sum(dtype=np.float64)) * scale
-    if not is_repeated or not matters(seconds, run_s, MOVING_SHARE if is_long else 3 * MOVING_SHARE):
+    if not is_repeated or not matters(seconds, run_s, 2 * share):
         return None
     evidence = (
         f"In {stream.name}, the lateness moves between ranks: in {np.mean(by_step > 0):.0%} of the steps, "
@@ -129,7 +135,7 @@ def _echoes(finding: Finding, straggler: _Straggler, peers: Peers) -> bool:
     if finding.phase not in peers.seconds:
         return False
     if not len(straggler.culprits):
-        is_related = finding.phase == straggler.finding.phase or finding.phase not in peers.working_phases
+        is_related = finding.phase in (straggler.finding.phase, *OFTEN_WAITS)
         return is_related and finding.seconds < 2 * straggler.finding.seconds
     seconds = peers.seconds[finding.phase][:, peers.is_usual].mean(axis=1) * len(peers.rows)
     difference = np.median(seconds[straggler.culprits]) - np.median(np.delete(seconds, straggler.culprits))
@@ -138,5 +144,5 @@ def _echoes(finding: Finding, straggler: _Straggler, peers: Peers) -> bool:
 
 
 def _echoes_tracing(finding: Finding, peers: Peers) -> bool:
-    is_waiting = finding.kind == "stalls" and finding.phase not in peers.working_phases
+    is_waiting = finding.kind == "stalls" and finding.phase in OFTEN_WAITS
     return is_waiting and bool(np.isin(finding.rows, peers.rows[~peers.is_usual]).mean() > 0.5)

@@ -1,0 +1,69 @@
+"""`loopprof report` on simulated runs of 100,000 and 1,000,000 steps with six callbacks."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from .measure import interleaved, show
+from .simulated import write_run
+
+ROUNDS = 3
+# The peak that the kernel reports for a child includes its parent's, so the child reads its own.
+_CHILD = """
+import sys
+from composer_loopprof.cli.main import main
+status = main(sys.argv[1:])
+print(*(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")), file=sys.stderr)
+sys.exit(status)
+"""
+
+
+class Command:
+    """`loopprof` in a process of its own. Calling it returns the seconds it took."""
+
+    def __init__(self, *arguments):
+        self._arguments = [sys.executable, "-c", _CHILD, *map(str, arguments)]
+        self.peak_gb, self.output = 0.0, ""
+
+    def __call__(self):
+        began = time.perf_counter()
+        done = subprocess.run(self._arguments, capture_output=True, text=True, check=True)
+        self.output, self.peak_gb = done.stdout, max(self.peak_gb, int(done.stderr.split()[-1]) * 1024 / 1e9)
+        return time.perf_counter() - began
+
+
+def scaling_rows(name, unit, commands, most_gb):
+    """`commands` holds a small and a large job's, by size."""
+    seconds = interleaved(commands, ROUNDS)
+    small, large = sorted(commands)
+    growth, most, peak = seconds[large] / seconds[small], 1.2 * large / small, commands[large].peak_gb
+    return [
+        *((f"`{name}`, {size:,} {unit}", f"{seconds[size]:.2f} s", "", None) for size in (small, large)),
+        (f"its time for {large // small} times the {unit}", f"{growth:.1f}x", f"{most:g}x", growth <= most),
+        (f"its peak memory, {large:,} {unit}", f"{peak:.2f} GB", f"under {most_gb} GB", peak < most_gb),
+    ]
+
+
+def _plant(times):
+    times["data"] += 0.01
+    times["Callback2"][:, 50::100] += 1
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        commands = {
+            steps: Command(
+                "report", write_run(Path(folder, str(steps)), 1, steps, _plant), "--format", "json"
+            )
+            for steps in (100_000, 1_000_000)
+        }
+        rows = scaling_rows("report", "steps", commands, most_gb=1)
+    kinds = sorted(finding["kind"] for finding in json.loads(commands[1_000_000].output)["findings"])
+    show([*rows, ("its findings", ", ".join(kinds), "the two planted", kinds == ["input_bound", "stalls"])])
+
+
+if __name__ == "__main__":
+    main()
