@@ -11,7 +11,7 @@ from composer import Callback
 from torch.utils.data import DataLoader
 
 from composer_loopprof import Profiler, demo, load
-from tests.support.composer_job import At, Samples, loader, trainer
+from tests.support.composer_job import At, Samples, loader, nothing, trainer
 
 from .measure import show
 
@@ -24,15 +24,21 @@ class Delays:
     """Adds up what was really planted: a sleep can take longer than asked."""
 
     def __init__(self, wait=time.sleep, now=time.perf_counter):
-        self.total_s, self._wait, self._now = 0.0, wait, now
+        self.total_s, self.wait, self._now = 0.0, wait, now
 
     def __call__(self, seconds):
-        self.doing(lambda: self._wait(seconds))
+        self.doing(lambda: self.wait(seconds))
 
     def doing(self, work):
-        began = self._now()
+        self.start()
         work()
-        self.total_s += self._now() - began
+        self.stop()
+
+    def start(self):
+        self._began = self._now()
+
+    def stop(self):
+        self.total_s += self._now() - self._began
 
     def at(self, wanted, seconds):
         return lambda place: self(seconds) if place == wanted else None
@@ -84,9 +90,17 @@ def slow_checkpoint(delay, size):
 
 
 def slow_eval(delay, size):
-    waiting = At("eval_before_forward", lambda state: setattr(state.model, "on", delay.at("forward", size)))
-    back = At("eval_end", lambda state: setattr(state.model, "on", lambda place: None))
-    return "eval", {"eval_dataloader": loader(15), "eval_interval": "10ba", "callbacks": [waiting, back]}
+    # All of an evaluation is at stake, so its own work counts along with the delay.
+    callbacks = [
+        At("eval_start", lambda state: delay.start()),
+        At(
+            "eval_start",
+            lambda state: setattr(state.model, "on", lambda at: delay.wait(size * (at == "forward"))),
+        ),
+        At("eval_end", lambda state: setattr(state.model, "on", nothing)),
+        At("eval_end", lambda state: delay.stop()),
+    ]
+    return "eval", {"eval_dataloader": loader(15), "eval_interval": "10ba", "callbacks": callbacks}
 
 
 def stalls(delay, size):

@@ -31,6 +31,7 @@ IDLE_GPU = (
     "The host does not launch work fast enough. Use larger batches, remove .item(), .cpu() and print from "
     "the step, and try torch.compile, a fused optimizer or CUDA graphs."
 )
+OTHER_RANKS = "This rank may only be waiting for another: `loopprof report` compares their records."
 MOVING_LATENESS = (
     "No one rank is at fault. Even out the work: batch by length or size, and let all ranks collect garbage "
     "and log in the same steps."

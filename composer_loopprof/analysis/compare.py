@@ -16,7 +16,6 @@ _STANDARD_ERRORS = 2.5
 # No run shows how it would differ from a second one of the same job.
 _LEAST_NOISE = 0.02
 _LEAST_STEPS = 5
-_ACCIDENTS = 2
 # A smaller stream is shown, and fails no gate.
 _GATED_SHARE = 0.1
 
@@ -31,10 +30,9 @@ class _Series:
 
     @classmethod
     def of(cls, cost: Cost, between: np.ndarray | None = None) -> "_Series":
-        between = cost.between if between is None else between
-        return cls(
-            _without_accidents(cost.usual) + _without_accidents(between).sum() / cost.stream.step_count
-        )
+        between = _without_accidents(np.append(cost.between if between is None else between, 0), 1)
+        in_steps = _without_accidents(cost.usual, min(2, len(cost.usual) // _LEAST_STEPS))
+        return cls(in_steps + between.sum() / cost.stream.step_count)
 
     @property
     def mean(self) -> float:
@@ -46,11 +44,9 @@ class _Series:
         return float(np.std(means, ddof=1) / np.sqrt(len(means))) if len(means) > 1 else 0.0
 
 
-def _without_accidents(seconds: np.ndarray) -> np.ndarray:
-    """What happens once or twice is cut down to the third longest."""
-    if len(seconds) < _LEAST_STEPS:
-        return seconds
-    return np.minimum(seconds, np.partition(seconds, -_ACCIDENTS - 1)[-_ACCIDENTS - 1])
+def _without_accidents(seconds: np.ndarray, count: int) -> np.ndarray:
+    """Cuts the `count` longest down to the next."""
+    return np.minimum(seconds, np.sort(seconds)[-count - 1 :][0])
 
 
 _ABSENT = _Series(np.zeros(1))

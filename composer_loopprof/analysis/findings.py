@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..words import PHASES
-from . import rules
+from . import advice, rules
 from .costs import Cost, costs_of, split_epoch_starts
 from .finding import Finding
 from .operators import Digest
 from .patterns import spikes_in
-from .ranks import Peers
+from .ranks import OFTEN_WAITS, Peers
 from .stragglers import with_stragglers
 from .streams import Stream
 
@@ -29,6 +29,10 @@ def findings(
         own = _merged([finding for finding in _in_stream(stream, run_s) if finding])
         if stream.name in peers:
             own = with_stragglers(own, stream, peers[stream.name], run_s)
+        elif stream.record.header.world_size > 1:
+            for finding in own:
+                if finding.phase in OFTEN_WAITS:
+                    finding.advice += f" {advice.OTHER_RANKS}"
         explained_s = sum(finding.seconds for finding in own)
         found += own
         evaluation = rules.slow_eval(stream, training, run_s) if training and not _trains(stream) else None

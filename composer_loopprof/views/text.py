@@ -47,6 +47,9 @@ def _heading(run: dict[str, Any]) -> list[str]:
     facts = [run["host"], f"started {run['started']}", run["machine"].get("gpu")]
     if run["world_size"] > 1:
         facts.append(f"rank {run['rank']} of {run['world_size']}")
+        facts.append(
+            f"only {counted(len(run['ranks']), 'rank')} read" * (len(run["ranks"]) < run["world_size"])
+        )
     if run["attempts"] > 1:
         facts.append(counted(run["attempts"], "attempt"))
     return paragraph(f"Run {run['name']} ({', '.join(filter(None, facts))})")

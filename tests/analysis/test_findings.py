@@ -64,16 +64,17 @@ def test_several_causes_come_largest_first():
     [
         None,
         tiny,
-        add("forward", 30, [0, 1]),
-        add("data", 1, slice(12)),
+        add("forward", 30, [0, 1]),  # compiling
+        add("data", 1, slice(12)),  # a cold cache
         add("Callback0", 5, [0]),
-        together(add("data", 1, slice(50, 55)), add("Callback0", 1, slice(50, 55))),
+        together(add("data", 1, slice(50, 55)), add("Callback0", 1, slice(50, 55))),  # traced steps
         add("profiler", 5, [54]),
         together(tiny, collections("forward", 0.4, [100])),
-        together(*(add(phase, 0.02, slice(120, None)) for phase in ("forward", "backward"))),
+        together(
+            *(add(phase, 0.02, slice(120, None)) for phase in ("forward", "backward"))
+        ),  # a neighbour starts
         add("rss_gb", 1, slice(90, None)),
     ],
-    ids="plain tiny compiling cold-cache first-call traced saving one-collection neighbour one-allocation".split(),
 )
 def test_no_false_alarm(plant):
     assert findings_of(plant, traced=range(50, 55)) == []

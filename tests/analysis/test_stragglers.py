@@ -107,3 +107,10 @@ def test_ranks_that_wait_for_a_broadcast_are_not_late():
     # Only the root and its neighbour wait there; the others wait in backward.
     found = findings_of(together(add("data", 0.03, ranks=1), add("forward", 0.03, ranks=[0, 3])), ranks=4)
     assert [(finding["rank"], finding["subject"]) for finding in found] == [(1, "data")]
+
+
+def test_one_rank_alone_says_that_it_may_be_waiting(tmp_path):
+    write_run(tmp_path, 2, 200, add("data", 0.3, slice(10, None, 20), 1))
+    (tmp_path / RECORDS / "rank00001-simulated.record").unlink()
+    text = " ".join(str(load(tmp_path)).split())
+    assert "only 1 rank read" in text and "may only be waiting for another" in text
