@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -31,37 +32,46 @@ def ours(folder):
     return Profiler(cyclic_schedule(skip_first=10**9), folder=folder)
 
 
-def microseconds_per_step(run, steps):
-    """CPU time of all threads, so that the work of writing the record counts too."""
-    with contextlib.redirect_stdout(io.StringIO()):
+class Stopwatch:
+    """CPU time of all threads, from the first step to the last. No one's start-up or report is in it."""
+
+    def __init__(self, steps, profiler=None):
+        self._steps, self._profiler = steps, profiler
+
+    def __len__(self):
+        return self._steps + 1
+
+    def __iter__(self):
         began = time.process_time()
-        run()
-        return (time.process_time() - began) / steps * 1e6
+        yield from range(self._steps)
+        if self._profiler:
+            self._profiler._recorder.journal.flush()  # writing the record is part of our cost per step
+        self.microseconds = (time.process_time() - began) / self._steps * 1e6
+        yield self._steps
 
 
-def added(variants, rounds):
-    times = interleaved(variants, rounds)
+def added(measure, names, rounds):
+    """What each variant adds to the bare one, and the bare one's own time."""
+    times = interleaved({name: functools.partial(measure, name) for name in names}, rounds)
     return {name: time - times["bare"] for name, time in times.items()} | {"bare": times["bare"]}
 
 
-def ignite(folder, steps=30_000):
+def ignite(folder, steps=10_000):
     from ignite.engine import Engine, Events
     from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 
-    def measure(attach):
+    def measure(name):
         engine = Engine(lambda engine, batch: None)
         for _ in range(5):
             engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: None)
-        attach(engine)
-        return microseconds_per_step(lambda: engine.run(range(steps)), steps)
+        theirs = {"handlers": HandlersTimeProfiler, "basic": BasicTimeProfiler}
+        profiler = ours(folder) if name == "ours" else None
+        if profiler or name in theirs:
+            (profiler or theirs[name]()).attach(engine)
+        engine.run(batches := Stopwatch(steps, profiler))
+        return batches.microseconds
 
-    attachers = {
-        "bare": lambda engine: None,
-        "ours": lambda engine: ours(folder).attach(engine),
-        "handlers": lambda engine: HandlersTimeProfiler().attach(engine),
-        "basic": lambda engine: BasicTimeProfiler().attach(engine),
-    }
-    cost = added({name: functools.partial(measure, attach) for name, attach in attachers.items()}, 7)
+    cost = added(measure, ("bare", "ours", "handlers", "basic"), rounds=15)
     return [
         ("Ignite, five empty handlers: a step alone", f"{cost['bare']:.1f} us", "", None),
         ("added by HandlersTimeProfiler", f"{cost['handlers']:.1f} us", "", None),
@@ -70,7 +80,7 @@ def ignite(folder, steps=30_000):
     ]
 
 
-def lightning(folder, steps=1_000):
+def lightning(folder, steps=300):
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.profilers import SimpleProfiler
 
@@ -89,26 +99,23 @@ def lightning(folder, steps=1_000):
         def on_train_batch_end(self, *_):
             pass
 
-    class Unreported(SimpleProfiler):
-        def describe(self):
-            pass
-
     def measure(name):
         trainer = Trainer(
             max_epochs=1,
             callbacks=[Empty() for _ in range(5)],
-            profiler=Unreported() if name == "simple" else None,
+            profiler=SimpleProfiler() if name == "simple" else None,
             accelerator="cpu",
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        if name == "ours":
-            ours(folder).attach(trainer)
-        return microseconds_per_step(lambda: trainer.fit(Module(), range(steps)), steps)
+        if profiler := ours(folder) if name == "ours" else None:
+            profiler.attach(trainer)
+        trainer.fit(Module(), batches := Stopwatch(steps, profiler))
+        return batches.microseconds
 
-    cost = added({name: functools.partial(measure, name) for name in ("bare", "simple", "ours")}, 15)
+    cost = added(measure, ("bare", "simple", "ours"), rounds=31)
     is_met = cost["ours"] <= 1.5 * cost["simple"]
     return [
         ("Lightning, five empty callbacks: a step alone", f"{cost['bare']:.0f} us", "", None),
@@ -117,29 +124,22 @@ def lightning(folder, steps=1_000):
     ]
 
 
-def plain_loop(variant, folder=None, steps=2_000):
+def plain_loop(name, folder, steps=1_000):
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    loader = torch.utils.data.DataLoader(torch.ones(steps, 4))
-
-    def train(batches, around_step=contextlib.nullcontext):
-        for batch in batches:
+    profiler = ours(folder) if name in ("data", "attached") else None
+    stopwatch = Stopwatch(steps, profiler)
+    loader = torch.utils.data.DataLoader(torch.ones(len(stopwatch), 4), sampler=stopwatch)
+    around_step = import_module("traceml_ai").trace_step if name == "traceml" else contextlib.nullcontext
+    if name == "attached":
+        profiler.attach(model, optimizer=optimizer)
+    with profiler or contextlib.nullcontext():
+        for batch in profiler.iterate(loader) if profiler else loader:
             with around_step(model):
                 optimizer.zero_grad()
                 model(batch).sum().backward()
                 optimizer.step()
-
-    def profiled():
-        with (profiler := ours(folder)):
-            if variant == "attached":
-                profiler.attach(model, optimizer=optimizer)
-            train(profiler.iterate(loader))
-
-    if variant == "traceml":
-        from traceml_ai import trace_step
-
-        return microseconds_per_step(lambda: train(loader, trace_step), steps)
-    return microseconds_per_step((lambda: train(loader)) if variant == "bare" else profiled, steps)
+    return stopwatch.microseconds
 
 
 def start_traceml(folder, port):
@@ -151,13 +151,13 @@ def start_traceml(folder, port):
 
 @contextlib.contextmanager
 def traceml_process(folder):
-    """TraceML patches torch for the whole process, so it gets its own. Its aggregator's time is not counted."""
+    """TraceML patches torch for the whole process, so it gets its own. Its aggregator is not timed."""
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     serve = [sys.executable, "-c", "from traceml_ai.launcher.cli import main; main()", "serve"]
     serve += [f"--aggregator-host={LOOPBACK}", f"--aggregator-bind-host={LOOPBACK}"]
     serve += [f"--aggregator-port={port}", f"--logs-dir={folder}", "--mode=summary"]
-    with subprocess.Popen(serve, stdout=subprocess.DEVNULL) as aggregator:
+    with subprocess.Popen(serve, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as aggregator:
         try:
             context = multiprocessing.get_context("spawn")
             with ProcessPoolExecutor(1, context, start_traceml, (folder, port)) as worker:
@@ -170,10 +170,13 @@ def plain(folder):
     if find_spec("traceml_ai") is None:
         return [("added by TraceML", "not measured: traceml-ai is not installed", "above ours", False)]
     with traceml_process(folder) as worker:
-        variants = {
-            name: functools.partial(plain_loop, name, folder) for name in ("bare", "data", "attached")
-        }
-        cost = added({**variants, "traceml": lambda: worker.submit(plain_loop, "traceml").result()}, 9)
+
+        def measure(name):
+            if name == "traceml":
+                return worker.submit(plain_loop, name, folder).result()
+            return plain_loop(name, folder)
+
+        cost = added(measure, ("bare", "data", "attached", "traceml"), rounds=11)
     is_met = cost["attached"] < cost["traceml"]
     return [
         ("plain loop, one Linear: a step alone", f"{cost['bare']:.0f} us", "", None),
@@ -187,7 +190,7 @@ def main():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         rows = [*ignite(folder), *lightning(folder), *plain(folder)]
     show(rows)
 

@@ -47,7 +47,7 @@ class _AfterImport:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in self._names:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module

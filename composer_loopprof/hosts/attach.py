@@ -47,7 +47,7 @@ def _parts_of_a_plain_loop(host: Any, stream: str | None, model: Any, optimizer:
     elif isinstance(host, torch.nn.Module | torch.optim.Optimizer):
         raise ValueError("attach takes one model and one optimizer; call it again for another")
     else:
-        kind = f"the class {host.__name__}" if isinstance(host, type) else f"a {type(host).__name__}"
+        kind = f"the class {host.__name__}" if isinstance(host, type) else f"this {type(host).__name__}"
         raise ValueError(
             f"cannot attach to {kind}: it must be {DESCRIBED}, or the model or optimizer of a plain loop"
         )

@@ -46,16 +46,41 @@ class Names:
                 self._named[key] = (member, name)
 
 
-class Dispatch:
-    """Stands in for the host's attribute that holds its callbacks, until the dispatcher first looks at it.
+class StandIn:
+    """Takes the place of the host's collection of callbacks, until the dispatcher first looks at it."""
 
-    The dispatcher then loops over the live collection through a generator, and the time between two of its
-    turns is one callback's. So order, late additions and removals all behave as without us.
+    def __init__(self, dispatch: "Dispatch") -> None:
+        self.dispatch = dispatch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.dispatch.each(self.dispatch.give_back())
+
+    # A subclass's dispatcher may use the collection in another way. Its callbacks then go untimed.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.dispatch.give_back(), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.dispatch.give_back()[key]
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self.dispatch.give_back()
+
+    def __len__(self) -> int:
+        return len(self.dispatch.give_back())
+
+
+class Dispatch:
+    """Makes the host's dispatcher loop over its live collection through a generator.
+
+    The time between two of its turns is one callback's. Order, late additions and removals are the host's.
     """
 
-    def __init__(self, recorder: Recorder, owner: Any, attribute: str) -> None:
+    def __init__(
+        self, recorder: Recorder, owner: Any, attribute: str, stand_in: type[StandIn] = StandIn
+    ) -> None:
         self._recorder, self._timeline = recorder, recorder.timeline
-        self._attributes, self._attribute = vars(owner), attribute
+        self._attributes, self._attribute, self._stand_in = vars(owner), attribute, stand_in(self)
         self._real: Any = None
         self._event: Any = None
         self._names = Names()
@@ -63,33 +88,17 @@ class Dispatch:
         self._plans: defaultdict[Any, dict[int, tuple[Any, Account | None, Any]]] = defaultdict(dict)
 
     def run(self, event: Any, dispatcher: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        attributes, attribute = self._attributes, self._attribute
-        self._real, self._event, attributes[attribute] = attributes[attribute], event, self
+        attributes, attribute, stand_in = self._attributes, self._attribute, self._stand_in
+        self._real, self._event, attributes[attribute] = attributes[attribute], event, stand_in
         try:
             return dispatcher(*args, **kwargs)
         finally:
-            if attributes[attribute] is self:
-                attributes[attribute] = self._real
+            if attributes[attribute] is stand_in:
+                self.give_back()
 
     def give_back(self) -> Any:
         self._attributes[self._attribute] = self._real
         return self._real
-
-    def __getattr__(self, name: str) -> Any:
-        """A subclass's dispatcher may use the collection in any other way. Its callbacks then go untimed."""
-        return getattr(self.give_back(), name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.give_back()[key]
-
-    def __contains__(self, item: Any) -> bool:
-        return item in self.give_back()
-
-    def __len__(self) -> int:
-        return len(self.give_back())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.each(self.give_back())
 
     def each(self, members: Any) -> Iterator[Any]:
         event, timeline = self._event, self._timeline

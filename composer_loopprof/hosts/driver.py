@@ -95,6 +95,11 @@ class Lap:
         else:
             self.begin_step(DATA)
 
+    def leave_whole(self, span: Span) -> None:
+        """Ends a span whose row, like a marker's, includes the phases inside it. A Marker costs more."""
+        self._timeline.leave(span)
+        span.own = span.end - span.start
+
     def end_batch(self, awaits_update: bool = False) -> None:
         """Under gradient accumulation the step goes on until the optimizer has run."""
         self._batches_without_update = self._batches_without_update + 1 if awaits_update else 0

@@ -15,6 +15,7 @@ _EVENTS = ("before_training", "after_batch", "after_epoch", "after_epoch_profile
 
 class Emloop(Adapter):
     NAME = "emloop"
+    TAKES_MODEL = True
     CALLS = ("run_training", "run_evaluation", "epoch")
     SEAMS = (
         "_run_epoch",
@@ -24,7 +25,6 @@ class Emloop(Adapter):
         "_train_stream_name",
         "_training_epochs_done",
     )
-    TAKES_MODEL = True
 
     def attach(self, stack: Any) -> None:
         self._steps: dict[str, int] = {}

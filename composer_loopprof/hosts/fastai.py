@@ -7,7 +7,7 @@ from fastai.callback import core
 
 from ..record.accounts import PHASE, Account
 from .adapter import Adapter
-from .callbacks import Dispatch, is_a, is_own
+from .callbacks import Dispatch, StandIn, is_a, is_own
 
 # Callbacks raise these to steer the loop.
 _NORMAL_FLOW = tuple(getattr(core, f"Cancel{part}Exception") for part in ("Train", "Valid", "Epoch", "Fit"))
@@ -22,7 +22,7 @@ _PHASE_AFTER = {
 
 class Fastai(Adapter):
     NAME = "fastai"
-    CALLS = ("fit", "validate", "get_preds")
+    CALLS = ("fit", "validate", "get_preds", "predict")
     SEAMS = (
         "_call_one",
         "_do_epoch_train",
@@ -34,8 +34,10 @@ class Fastai(Adapter):
     )
 
     def hook(self, method: str) -> None:
+        if method == "predict":  # one item, often served in a loop: a recording would cost more than the call
+            return
         learner, recorder = self.host, self.driver.recorder
-        self._callbacks = _Callbacks(recorder, learner, "cbs")
+        self._callbacks = _Callbacks(recorder, learner, "cbs", _Unsorted)
         self._after = {event: PHASE[phase] for event, phase in _PHASE_AFTER.items()}
         self._after["after_step"] = recorder.accounts.get("marker", "zero_grad", phase="optimizer")
         self._train, self._train_steps = self.stream or "train", 0
@@ -104,10 +106,12 @@ class Fastai(Adapter):
         return result
 
 
-class _Callbacks(Dispatch):
+class _Unsorted(StandIn):
     def sorted(self, *args: Any, **kwargs: Any) -> Any:
-        return self.each(self.give_back().sorted(*args, **kwargs))
+        return self.dispatch.each(self.dispatch.give_back().sorted(*args, **kwargs))
 
+
+class _Callbacks(Dispatch):
     def plan(self, member: Any, name: str, event: Any) -> tuple[Any, Account | None]:
         if not any(is_own(member, hook, ("fastai",), ("Callback",)) for hook in (event, "__call__")):
             return member, None

@@ -14,7 +14,7 @@ from typing import Any
 from ..record.accounts import Account
 from ..record.recorder import Recorder
 from .adapter import Adapter
-from .callbacks import Dispatch, Names, is_a
+from .callbacks import Dispatch, Names, StandIn, is_a
 from .driver import DATA
 from .seams import timed
 
@@ -29,22 +29,24 @@ _engines: "weakref.WeakSet[Ignite]" = weakref.WeakSet()
 
 class Ignite(Adapter):
     NAME = "Ignite"
+    TAKES_MODEL = True
     CALLS = ("run",)
     SEAMS = ("_fire_event", "_process_function", "_event_handlers", "_handler_wrapper", "state.iteration")
-    TAKES_MODEL = True
 
     def hook(self, method: str) -> None:
         _engines.add(self)
         self.stream = self.stream or self._free_name()
         self._is_started = False
         self._handlers = _Handlers(self.driver.recorder, self.host)
-        self._processing = self.driver.profiler.marker("process_function")
+        self._processing = self.driver.recorder.accounts.get("marker", "process_function")
         self.shadow(self.host, "_fire_event", self._fire)
         self.shadow(self.host, "_process_function", self._process)
 
     def _free_name(self) -> str:
         function = getattr(self.host._process_function, "__name__", "")
-        if self.driver.recorder.call is None and not re.search("eval|valid|infer|predict", function):
+        call = self.driver.recorder.call
+        is_nested = call is not None and len(call.passes) > 1
+        if not is_nested and not re.search("eval|valid|infer|predict", function):
             return "train"
         taken = {other.stream for other in list(_engines) if other.driver is self.driver}
         return next(name for n in count(1) if (name := "eval" if n == 1 else f"eval#{n}") not in taken)
@@ -71,32 +73,32 @@ class Ignite(Adapter):
                 for account in self._handlers.accounts():
                     self.call.expect(str(self.stream), account)
 
-    def _fire(self, fire: Callable[..., Any], /, event: Any, *args: Any, **kwargs: Any) -> Any:
+    def _fire(self, fire: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        event = args[0] if args else kwargs["event_name"]
         name = getattr(event, "_name_", event)
         if not self._is_started:
             self._start(name)
         lap = self.lap
         if lap is None or self.timeline.thread != get_ident():
-            return fire(event, *args, **kwargs)
+            return fire(*args, **kwargs)
         if is_loops := not lap.events_running:
-            if name in _IN_A_STEP:
-                lap.begin_step()
-            else:
+            if name not in _IN_A_STEP:
                 lap = self._between_steps(name) or lap
+            elif lap.stream.step is None or name == "GET_BATCH_COMPLETED":
+                lap.begin_step()
         if self.host._event_handlers.get(event):  # never indexed: a key for EXCEPTION_RAISED swallows errors
             lap.events_running += 1
             try:
-                self._handlers.run(name, fire, (event, *args), kwargs)
+                self._handlers.run(name, fire, args, kwargs)
             finally:
                 lap.events_running -= 1
         else:
-            fire(event, *args, **kwargs)
+            fire(*args, **kwargs)
         if is_loops:
             if name == "ITERATION_COMPLETED":
-                lap.end_batch()
+                lap.call.end_step(lap.stream)
             elif name in _BEFORE_DATA:
                 lap.switch(DATA)
-        return None
 
     def _between_steps(self, name: str) -> Any:
         assert self.lap
@@ -120,31 +122,33 @@ class Ignite(Adapter):
         if lap.stream.step is None:
             lap.begin_step()
         lap.events_running += 1
-        self._processing.start()
+        span = self.timeline.enter(self._processing)
         try:
             return process(engine, batch)
         finally:
-            self._processing.finish()
+            lap.leave_whole(span)
             lap.events_running -= 1
+
+
+class _ByEvent(StandIn):
+    def __getitem__(self, event: Any) -> Any:
+        dispatch = self.dispatch
+        return dispatch.each(dispatch.give_back()[event])
+
+    def __iter__(self) -> Any:
+        return iter(self.dispatch.give_back())
 
 
 class _Handlers(Dispatch):
     """A member is one of Ignite's (function, args, kwargs) entries."""
 
     def __init__(self, recorder: Recorder, engine: Any) -> None:
-        super().__init__(recorder, engine, "_event_handlers")
+        super().__init__(recorder, engine, "_event_handlers", _ByEvent)
         self._engine = engine
         # Removing a handler rebuilds the other entries, but each keeps its own dict of kwargs.
         self._by_event: defaultdict[str, Names] = defaultdict(
             lambda: Names(_name_of, lambda entry: id(entry[2]))
         )
-
-    def __getitem__(self, event: Any) -> Any:
-        self._attributes["_event_handlers"] = real = self._real
-        return self.each(real[event])
-
-    def __iter__(self) -> Any:
-        return iter(self.give_back())
 
     def names(self, event: Any) -> Names:
         return self._by_event[event]

@@ -218,7 +218,7 @@ class _Action:
     def __enter__(self) -> None:
         if self._timeline.thread == get_ident():
             account = next(self._accounts)
-            self._open.append(account and self._timeline.enter(account))
+            self._open.append(None if account is None else self._timeline.enter(account))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._timeline.thread == get_ident() and self._open and (span := self._open.pop()):

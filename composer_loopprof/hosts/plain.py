@@ -1,7 +1,7 @@
 """A loop of the user's own."""
 
 import atexit
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from threading import get_ident
@@ -19,15 +19,15 @@ class PlainLoop:
     def __init__(self, recorder: Recorder, profiler: Any) -> None:
         self.driver = Driver(recorder, profiler)
         self.steps: Counter[str] = Counter()
-        self._blocks: list[ExitStack] = []
+        self._blocks: defaultdict[int, list[ExitStack]] = defaultdict(list)  # by thread
 
     def __enter__(self) -> None:
-        self._blocks.append(stack := ExitStack())
+        self._blocks[get_ident()].append(stack := ExitStack())
         if call := self.record(stack):
             stack.callback(call.name_first_stream, "train", {})  # markers count even with no loop
 
     def __exit__(self, *exception: Any) -> None:
-        self._blocks.pop().__exit__(*exception)
+        self._blocks[get_ident()].pop().__exit__(*exception)
 
     def record(self, stack: ExitStack) -> Call | None:
         if self.driver.recorder.call is None:

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..faults import Faults
 from ..record.accounts import PHASE
 from ..record.timeline import OPEN, Span, Timeline
-from .seams import require, shadow
+from .seams import require, shadow, timed
 
 _FORWARD, _BACKWARD, _OPTIMIZER = PHASE["forward"], PHASE["backward"], PHASE["optimizer"]
 _MOST_OUTPUTS = 16
@@ -122,13 +122,9 @@ class Probes:
                 self._timeline.leave(span)
 
     def _zero_grad(self, zero_grad: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (timeline := self._timeline).thread != get_ident():
+        if is_dynamo_compiling():
             return zero_grad(*args, **kwargs)
-        span = timeline.enter(_OPTIMIZER)
-        try:
-            return zero_grad(*args, **kwargs)
-        finally:
-            timeline.leave(span)
+        return timed(self._timeline, _OPTIMIZER, zero_grad, *args, **kwargs)
 
 
 def _outputs(output: Any) -> Iterator[torch.Tensor]:

@@ -8,6 +8,7 @@ from ..record.accounts import PHASE, Account
 from ..record.job import length_of
 from .adapter import Adapter
 from .callbacks import Dispatch, is_own
+from .driver import Lap
 from .seams import timed
 
 # After the first comes the update; after the second, the scheduler and zero_grad.
@@ -34,6 +35,7 @@ class Transformers(Adapter):
         trainer = self.host
         self._callbacks = _Callbacks(self.driver.recorder, trainer.callback_handler, "callbacks")
         self._is_loader_empty = False
+        self._training: Lap | None = None
         if method != "train":
             self.start(None, device=trainer.args.device)
         self.shadow(trainer.callback_handler, "call_event", self._call_event)
@@ -60,7 +62,7 @@ class Transformers(Adapter):
         control = self._callbacks.run(event, dispatch, (event, *args), kwargs)
         if lap and event in _BEFORE_OPTIMIZER:
             lap.switch(PHASE["optimizer"])
-        elif lap and event == "on_prediction_step":
+        elif lap and event == "on_prediction_step" and lap is not self._training:
             lap.end_batch()
             lap.begin_fetch()
             if lap.is_used_up:
@@ -82,6 +84,7 @@ class Transformers(Adapter):
             first_batch = step % length if length and self._is_first_epoch else 0
             place = {"epoch": int(trainer.state.epoch or 0), "first_step": step, "first_batch": first_batch}
             self.open_lap(name, loader, length=length, **place)
+            self._training = self.lap
             self._is_first_epoch = self._is_loader_empty = False
         elif self.lap:
             self.lap.end_batch()
@@ -112,7 +115,7 @@ class Transformers(Adapter):
             return output
 
     def _prediction_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.lap and self.timeline.top.account.kind != "callback":
+        if self.lap and self.lap is not self._training:  # a subclass may evaluate in a loop of its own
             self.lap.begin_step()
         return timed(self.timeline, PHASE["forward"], run, *args, **kwargs)
 

@@ -4,7 +4,6 @@ import copy
 import pickle
 import threading
 from collections import Counter
-from importlib import import_module
 
 import pytest
 import torch
@@ -12,18 +11,16 @@ import torch
 from composer_loopprof import Profiler, ProfilerAction, cyclic_schedule, load
 
 from ..support import traces
+from .jobs import TRAINERS, job_of
 from .jobs.parts import BATCHES, EVAL_BATCHES, nothing
 from .reading import callbacks, calls_and_seconds, phases, steps, streams
 
-HOSTS = ("plain", "ignite", "fastai", "emloop", "lightning", "pytorch_lightning", "transformers", "composer")
 STEPS, EVAL_STEPS = 2 * BATCHES, 2 * EVAL_BATCHES
 
 
-@pytest.fixture(params=HOSTS)
+@pytest.fixture(params=["plain", *TRAINERS, "composer"])
 def make_job(request):
-    if request.param == "composer":  # the only one that does not install beside every torch
-        pytest.importorskip("composer")
-    return import_module(f".jobs.{request.param}", __package__).Job
+    return job_of(request.param)
 
 
 def run(job, profiler):

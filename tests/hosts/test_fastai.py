@@ -2,16 +2,19 @@ import gc
 import weakref
 
 import pytest
-from fastai.callback.core import Callback, CancelBatchException, CancelFitException
-from fastai.callback.training import GradientAccumulation, ShortEpochCallback
-from fastai.learner import load_learner
 
 from composer_loopprof import Profiler, cyclic_schedule
 
 from ..support import traces
-from .jobs.fastai import Job
+from .jobs import job_of
 from .jobs.parts import nothing
 from .reading import callbacks, calls_and_seconds, markers, phases, steps
+
+Job = job_of("fastai")
+
+from fastai.callback.core import Callback, CancelBatchException, CancelFitException  # noqa: E402
+from fastai.callback.training import GradientAccumulation, ShortEpochCallback  # noqa: E402
+from fastai.learner import load_learner  # noqa: E402
 
 
 def learner(profiler, on=nothing):
@@ -41,6 +44,13 @@ def test_validate_and_get_preds(profiler, plant):
     # get_preds reads one batch while it copies the loader.
     assert phases(profiler, "predict") == {"forward": 200, "data": 400, "other": 200}
     assert callbacks(profiler, "predict")["GatherPredsCallback", "after_batch"]["count"] == 2
+
+
+def test_predicting_one_item_is_left_alone(profiler):
+    learn = learner(profiler)
+    learn.dls.test_dl = lambda items, **options: learn.dls.valid
+    learn.predict(None)
+    assert steps(profiler) == {}
 
 
 def test_a_callback_that_predicts_is_timed_apart_and_its_helpers_are_let_go(profiler):

@@ -30,14 +30,15 @@ def totals(profiler, stream="train"):
 
 
 def test_all_that_ignites_own_profilers_give(profiler, clock, plant):
-    engine, midway = Engine(lambda engine, batch: clock.advance(1000)), []
+    model = Net(plant(forward=600))
+    engine, midway = Engine(lambda engine, batch: clock.advance(400) or model(batch[0])), []
 
     @engine.on(Events.ITERATION_COMPLETED)
     def uneven():
         clock.advance([200, 100, 600][engine.state.iteration - 1])
 
     engine.add_event_handler(Events.ITERATION_STARTED(once=3), lambda: midway.append(totals(profiler)))
-    profiler.attach(engine)
+    profiler.attach(engine, model=model)
     engine.run(loader(3, plant(data=100)))
 
     row = callbacks(profiler)["uneven", DONE]
@@ -45,7 +46,7 @@ def test_all_that_ignites_own_profilers_give(profiler, clock, plant):
     assert figures == pytest.approx([900, 100, 600, 300, 264.6], abs=10)
     assert (row["min_step"], row["max_step"]) == (1, 2)
     assert calls_and_seconds(markers(profiler)["process_function"]) == (3, 3000)
-    assert phases(profiler)["data"] == 300
+    assert phases(profiler) == {"data": 300, "forward": 1800, "other": 1200, "callbacks": 900}
     assert midway[0]["uneven", DONE] == (2, 300)
     table = csv.DictReader(io.StringIO(profiler.summary().to_csv()))
     assert {"uneven", "process_function", "data"} <= {line["name"] for line in table}
@@ -232,7 +233,8 @@ def test_engines_with_no_stream_are_told_apart(profiler, engine, clock):
         engine.add_event_handler(
             Events.ITERATION_COMPLETED(every=2), lambda _, other: other.run(range(3)), evaluator
         )
-    engine.run(range(4))
+    with profiler:
+        engine.run(range(4))
     assert steps(profiler) == {"train": 4, "eval": 6, "eval#2": 6}
     assert (phases(profiler), phases(profiler, "eval#2")) == ({}, {"callbacks": 200})
 

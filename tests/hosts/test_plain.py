@@ -3,6 +3,7 @@ import gc
 import io
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
@@ -146,6 +147,18 @@ def test_a_step_cannot_grow_without_bound(profiler):
     assert steps(profiler) == {"train": 7}
 
 
+def test_an_optimizer_that_accelerate_has_wrapped(profiler, plant):
+    from accelerate import Accelerator
+
+    model = Net(on := plant(optimizer=100))
+    model, optimizer = Accelerator(cpu=True).prepare(model, Descent(model.parameters(), on))
+    profiler.attach(model, optimizer=optimizer)
+    with profiler:
+        for batch in profiler.iterate(loader(2)):
+            update(model, optimizer, batch)
+    assert (steps(profiler), phases(profiler)) == ({"train": 2}, {"optimizer": 200})
+
+
 def test_a_closure_is_not_the_optimizers_time(profiler, plant):
     model, optimizer = attached(profiler, plant(forward=100, backward=200, optimizer=400))
     with profiler:
@@ -190,6 +203,16 @@ def test_what_waits_at_the_end_of_backward_is_backward(profiler, clock):
         for _ in profiler.iterate(range(1)):
             model(INPUTS).sum().backward()
     assert phases(profiler) == {"backward": 100}
+
+
+def test_backward_on_another_thread_as_on_a_gpu(plant):
+    profiler = Profiler(cyclic_schedule(warmup=0, active=1), folder="run")
+    model, _ = attached(profiler, plant(backward=100))
+    with profiler, ThreadPoolExecutor(1) as autograd:
+        for _ in profiler.iterate(range(2)):
+            autograd.submit(model(INPUTS).sum().backward).result()
+    assert phases(profiler) == {"backward": 200}
+    assert "backward" in traces.names(traces.trace_paths("run")[0])
 
 
 def test_a_caught_error_in_the_model_leaves_no_phase_open(profiler, clock):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from ignite.engine import Engine
 
-from .jobs import emloop, fastai, lightning, transformers
+from .jobs import HAS_TORCHSCRIPT, job_of
 from .jobs.parts import Descent, Net, nothing
 
 
@@ -24,23 +24,25 @@ def test_bad_arguments(profiler, host, arguments, message):
     assert not getattr(host, "_forward_hooks", None)
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 def test_torchscript(profiler):
     with pytest.raises(ValueError, match="TorchScript module takes no hooks"):
         profiler.attach(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)))
 
 
 @pytest.mark.parametrize(
-    ("make_host", "seam"),
+    ("name", "seam"),
     [
-        (lambda: Engine(lambda engine, batch: 0), "_fire_event"),
-        (lambda: fastai.Job(nothing).host, "_call_one"),
-        (lambda: emloop.Job(nothing).host, "_run_epoch"),
-        (lambda: lightning.Job(nothing).host, "_run"),
-        (lambda: transformers.Job(nothing).host, "get_batch_samples"),
+        ("ignite", "_fire_event"),
+        ("fastai", "_call_one"),
+        ("emloop", "_run_epoch"),
+        ("lightning", "_run"),
+        ("transformers", "get_batch_samples"),
+        ("composer", "_iter_dataloader"),
     ],
 )
-def test_a_version_without_a_seam(profiler, monkeypatch, make_host, seam):
-    host = make_host()
+def test_a_version_without_a_seam(profiler, monkeypatch, name, seam):
+    host = job_of(name)(nothing).host
     before = set(vars(host))
     monkeypatch.delattr(type(host), seam)
     with pytest.raises(ValueError, match=f"this version of .* cannot be profiled: it has no `{seam}`"):
@@ -49,19 +51,17 @@ def test_a_version_without_a_seam(profiler, monkeypatch, make_host, seam):
 
 
 def test_a_model_for_a_trainer_that_knows_its_own(profiler):
-    job = fastai.Job(nothing)
-    with pytest.raises(ValueError, match="fastai knows its own model"):
+    job = job_of("lightning")(nothing)
+    with pytest.raises(ValueError, match="Lightning knows its own model"):
         profiler.attach(job.host, model=job.model)
 
 
 def test_lightnings_spawn_strategy(profiler):
     with pytest.raises(ValueError, match="use strategy='ddp'"):
-        profiler.attach(lightning.Job(nothing, strategy="ddp_spawn", devices=2).host)
+        profiler.attach(job_of("lightning")(nothing, strategy="ddp_spawn", devices=2).host)
 
 
 def test_a_composer_trainer_that_has_a_profiler(profiler):
-    pytest.importorskip("composer")
-    from .jobs import composer
-
+    trainer = job_of("composer")(nothing, profiler=profiler).host
     with pytest.raises(ValueError, match=r"Trainer\(profiler=...\)"):
-        profiler.attach(composer.Job(nothing, profiler=profiler).host)
+        profiler.attach(trainer)

@@ -11,6 +11,7 @@ import pytest
 from composer_loopprof import load
 
 from ..support import processes, traces
+from .jobs import HAS_TORCHSCRIPT, TRAINERS
 
 TIMED_ONLY = "profiler:\n  folder: run\n  trace_streams: []\n"
 ENGINE = "from ignite.engine import Engine\nEngine(lambda engine, batch: None).run(range(3))\n"
@@ -90,7 +91,7 @@ def test_an_empty_block_turns_profiling_off(loopprof, monkeypatch):
 
 
 def test_every_kind_of_trainer_is_found():
-    hosts = ["ignite", "fastai", "emloop", "lightning", "pytorch_lightning", "transformers"]
+    hosts = [host for host in TRAINERS if host != "fastai" or HAS_TORCHSCRIPT]
     script = f"""if True:
         import importlib
         for host in {hosts}:
@@ -100,7 +101,8 @@ def test_every_kind_of_trainer_is_found():
     """
     status, _, err = loopprof_run("--config", write("c.yaml", TIMED_ONLY), write("all.py", script))
     assert status == 0, err
-    assert steps("run") == {"train": 6 * 12, "eval": 3 * 4, "valid": 4, "val": 2 * 4}
+    fastais = {"valid": 4} if "fastai" in hosts else {}
+    assert steps("run") == {"train": len(hosts) * 12, "eval": 3 * 4, "val": 2 * 4, **fastais}
     (said,) = [line for line in err.splitlines() if line.startswith("loopprof:")]
     assert "this Trainer is not profiled: a spawn strategy" in said
 

@@ -38,6 +38,20 @@ def test_evaluate_and_predict_alone(profiler):
     assert steps(profiler) == {"held_out": 2, "test": 3}
 
 
+def test_an_evaluation_loop_of_the_users_own_does_not_add_steps(profiler):
+    trainer = attached(profiler, eval_strategy="steps", eval_steps=2)
+
+    def evaluate(**options):
+        for batch in trainer.get_eval_dataloader():
+            trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
+            trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
+        return {}
+
+    trainer.evaluate = evaluate
+    trainer.train()
+    assert steps(profiler) == {"train": 6}
+
+
 def test_a_dataset_of_unknown_length(profiler):
     trainer = attached(profiler, max_steps=7, eval_strategy="no")
     trainer.train_dataset = Endless(Named(3))

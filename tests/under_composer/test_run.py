@@ -13,12 +13,13 @@ from tests.support.composer_job import At, loader, trainer
 
 meeting = f"file://{os.getcwd()}/ranks"  # so nothing listens on the launcher's port
 torch.distributed.init_process_group("gloo", meeting, rank=int(os.environ["RANK"]), world_size=2)
-trainer(None, train_dataloader=loader(3, sized=False)).fit()
+trainer(None, train_dataloader=loader(3, sized=False), max_duration="3ba").fit()
 
 handler = JSONTraceHandler(folder="markers")
 profiler = Profiler(cyclic_schedule(wait=2, warmup=1, active=2), [handler], torch_prof_folder="theirs")
 marked = At("batch_end", lambda state: profiler.marker("mine")(lambda: None)())
-trainer(profiler, train_dataloader=loader(6, sized=False), callbacks=marked, run_name="second").fit()
+data = {"train_dataloader": loader(6, sized=False), "max_duration": "6ba"}
+trainer(profiler, **data, callbacks=marked, run_name="second").fit()
 """
 
 

@@ -1,4 +1,4 @@
-"""`loopprof run` puts this folder on PYTHONPATH, so Python runs this before the script and in its children."""
+"""`loopprof run` puts this folder on PYTHONPATH, so this runs before the script, and in its children."""
 
 import os
 import sys
