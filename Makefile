@@ -29,7 +29,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: export PYTHONPATH := .venv/traceml
+bench: .venv/.dev $(if $(filter hosts,$(BENCHMARKS)),.venv/traceml)
 	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 constraints: | $(BIN)/uv
@@ -48,3 +49,7 @@ $(BIN)/uv:
 	$(INSTALL) --python $(BIN)/python -c constraints.txt --group dev
 	command -v chromium || command -v chromium-browser || $(BIN)/playwright install chromium
 	touch $@
+
+# Only to measure against, and apart, so that it cannot move the pinned versions.
+.venv/traceml: | $(BIN)/uv
+	$(INSTALL) --python $(BIN)/python --no-deps --target $@ traceml-ai==0.5.0 nvidia-ml-py

@@ -17,7 +17,7 @@ from composer_loopprof.store.helper import Helper
 
 from .measure import interleaved, show
 
-STEPS_FOR_25_MB = 42
+STEPS_FOR_25_MB = 45
 
 
 def exported_job(folder, steps):

@@ -1,6 +1,6 @@
 """Time added to a step, beside Ignite's and Lightning's own profilers and TraceML. No step is traced.
 
-TraceML must be importable: docs/hosts.md has the command. It talks to its aggregator on loopback only.
+`make bench` installs TraceML. It talks to its aggregator on loopback only.
 """
 
 import contextlib

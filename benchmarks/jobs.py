@@ -66,6 +66,7 @@ def fit(job, make_profiler, *callbacks):
             optimizers=torch.optim.AdamW(job["model"].parameters()),
             profiler=make_profiler(folder),
             max_duration="1ep",
+            device_train_microbatch_size=8,
             progress_bar=False,
             device=DEVICE,
         )

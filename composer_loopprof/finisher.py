@@ -75,12 +75,18 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
         owner = owners.get(files.notes.stem)
         if owner is None or (owner.is_alive() and not files.abandoned.exists()):
             continue
+        used = (files.job, files.export, files.memory, files.notes, files.lock)
+        if not all(_is_inside(path, run_folder) for path in used):
+            yield f"{files.job} leads out of the folder"
+            continue
         try:
             with FileLock(files.lock, timeout=60):  # its helper may still be at work
                 job = files.read()
                 # The job's own paths are not trusted here: the folder may be moved, or someone else's.
                 name = "/".join(map(path_part, Path(job.outputs[0].name).parts[-2:]))
                 job.outputs = [Output("trace", str(run_folder / TRACES), name)]
+                if not _is_inside(_destination(job.outputs[0], ()), run_folder):
+                    raise ValueError("its trace would be written outside the folder")
                 finish(files, job)
         except Timeout:
             continue
@@ -89,6 +95,10 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
                 yield f"{files.job} could not be finished: {error}"
             else:
                 files.lock.unlink(missing_ok=True)
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
 
 
 def _answer(request: Request) -> Reply:

@@ -19,7 +19,17 @@ from .record.call import Call
 from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
 from .schedule import ProfilerAction, Schedule, cyclic_schedule
-from .settings import Settings, SystemSettings, TorchSettings, slowdown_settings
+from .settings import (
+    Settings,
+    SystemSettings,
+    TorchSettings,
+    check_memory_timeline,
+    checked_handlers,
+    checked_schedule,
+    gzipped,
+    set_of,
+    slowdown_settings,
+)
 from .store.names import CYCLE_FIELDS, RUN_FIELDS, Output, check_keep, check_local, check_template, is_url
 from .store.remote import check_url
 from .summary import Summary, summarize
@@ -101,19 +111,19 @@ class Profiler:
         overwrite, keep = bool(torch_prof_overwrite), torch_prof_num_traces_to_keep
         name, remote_name = os.fspath(torch_prof_filename), torch_prof_remote_file_name
         if torch_prof_use_gzip:
-            name, remote_name = _gzipped(name), remote_name and _gzipped(remote_name)
+            name, remote_name = gzipped(name), remote_name and gzipped(remote_name)
         outputs = [Output("trace", trace_folder, name, remote_name, overwrite, keep)]
         if torch_prof_memory_filename is not None:
             name, remote_name = os.fspath(torch_prof_memory_filename), torch_prof_memory_remote_file_name
-            _check_memory_timeline(name, torch_settings)
+            check_memory_timeline(name, torch_settings)
             outputs.append(Output("memory", trace_folder, name, remote_name, overwrite, keep))
 
         self._settings: Settings = Settings(
-            schedule=_checked_schedule(cyclic_schedule() if schedule is None else schedule),
-            handlers=_checked_handlers(trace_handlers),
+            schedule=checked_schedule(cyclic_schedule() if schedule is None else schedule),
+            handlers=checked_handlers(trace_handlers),
             folder=os.fspath(folder),
-            ranks=_set_of("ranks", ranks, Integral, "rank numbers"),
-            trace_streams=_set_of("trace_streams", trace_streams, str, "stream names"),
+            ranks=set_of("ranks", ranks, Integral, "rank numbers"),
+            trace_streams=set_of("trace_streams", trace_streams, str, "stream names"),
             torch=torch_settings,
             system=SystemSettings(
                 sys_prof_cpu, sys_prof_memory, sys_prof_disk, sys_prof_net, float(interval)
@@ -122,8 +132,8 @@ class Profiler:
             slowdown=slowdown_settings(trace_on_slowdown),
         )
         self._recorder: Recorder = Recorder(self._settings, _print_closing_words)
-        self._plain_loop = PlainLoop(self._recorder, self)
-        self._markers = self._recorder.markers
+        self._plain_loop: PlainLoop = PlainLoop(self._recorder, self)
+        self._markers: dict[str, Marker] = self._recorder.markers
         self._engine_markers: dict[str, Any] = {}
         self._composer: Any = None
         self.state: Any = None
@@ -144,7 +154,7 @@ class Profiler:
 
     @schedule.setter
     def schedule(self, schedule: Schedule) -> None:
-        self._settings.schedule = _checked_schedule(schedule)
+        self._settings.schedule = checked_schedule(schedule)
 
     @property
     def trace_handlers(self) -> list[Any]:
@@ -152,7 +162,7 @@ class Profiler:
 
     @trace_handlers.setter
     def trace_handlers(self, handlers: Any) -> None:
-        self._settings.handlers[:] = _checked_handlers(handlers)
+        self._settings.handlers[:] = checked_handlers(handlers)
 
     def marker(
         self,
@@ -168,12 +178,10 @@ class Profiler:
         if (marker := self._engine_markers.get(name)) is not None:
             return marker
         marker = self._markers.get(name)
-        if (
-            marker is None
-            and self._composer
-            and (marker := self._composer.marker(name, actions, sys._getframe(1)))
-        ):
-            return marker
+        if marker is None and self._composer:
+            engines = self._composer.marker(name, actions, sys._getframe(1))
+            if engines is not None:
+                return engines
         if marker is None:
             account = PHASE.get(name) or self._recorder.accounts.get("marker", name)
             marker = Marker(
@@ -263,42 +271,3 @@ def _print_closing_words(recorder: Recorder, call: Call, saved_cycles: int) -> N
     }
     traces = attempt.shown(recorder.exporter.trace_folder)
     print(closing_words(streams, findings, saved_cycles, attempt.shown_folder, traces), flush=True)
-
-
-def _gzipped(name: str) -> str:
-    return name if name.endswith(".gz") else f"{name}.gz"
-
-
-def _checked_schedule(schedule: Any) -> Schedule:
-    if not callable(schedule) or getattr(schedule, "__name__", "") == "cyclic_schedule":
-        raise ValueError(
-            f"schedule must be a function of the state, such as cyclic_schedule(), not {schedule!r}"
-        )
-    return schedule
-
-
-def _checked_handlers(handlers: Any) -> list[Any]:
-    listed = list(handlers) if isinstance(handlers, list | tuple) else [] if handlers is None else [handlers]
-    for handler in listed:
-        if isinstance(handler, type) or not hasattr(handler, "process_duration_event"):
-            raise ValueError(f"trace_handlers must be TraceHandler instances, not {handler!r}")
-    return listed
-
-
-def _check_memory_timeline(name: str, torch: TorchSettings) -> None:
-    if not name.endswith(".html"):
-        raise ValueError(f"torch_prof_memory_filename must end in .html, not {name!r}")
-    if not (torch.enabled and torch.with_stack and torch.record_shapes and torch.profile_memory):
-        raise ValueError(
-            "torch_prof_memory_filename needs torch.profiler with torch_prof_with_stack, "
-            "torch_prof_record_shapes and torch_prof_profile_memory"
-        )
-
-
-def _set_of(argument: str, values: Any, kind: type, described: str) -> frozenset[Any] | None:
-    if values is None:
-        return None
-    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    if not all(isinstance(v, kind) and not isinstance(v, bool) and (kind is str or v >= 0) for v in listed):  # type: ignore[operator]
-        raise ValueError(f"{argument} must be a list of {described}, not {values!r}")
-    return frozenset(listed)

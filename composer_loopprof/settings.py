@@ -1,6 +1,6 @@
 """The Profiler's arguments, checked and grouped."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -72,3 +72,42 @@ class Settings:
     # The trace, then the memory timeline if there is one. An empty folder stands for the default.
     outputs: tuple[Output, ...]
     slowdown: SlowdownSettings | None
+
+
+def gzipped(name: str) -> str:
+    return name if name.endswith(".gz") else f"{name}.gz"
+
+
+def checked_schedule(schedule: Any) -> Schedule:
+    if not callable(schedule) or getattr(schedule, "__name__", "") == "cyclic_schedule":
+        raise ValueError(
+            f"schedule must be a function of the state, such as cyclic_schedule(), not {schedule!r}"
+        )
+    return schedule
+
+
+def checked_handlers(handlers: Any) -> list[Any]:
+    listed = list(handlers) if isinstance(handlers, list | tuple) else [] if handlers is None else [handlers]
+    for handler in listed:
+        if isinstance(handler, type) or not hasattr(handler, "process_duration_event"):
+            raise ValueError(f"trace_handlers must be TraceHandler instances, not {handler!r}")
+    return listed
+
+
+def check_memory_timeline(name: str, torch: TorchSettings) -> None:
+    if not name.endswith(".html"):
+        raise ValueError(f"torch_prof_memory_filename must end in .html, not {name!r}")
+    if not (torch.enabled and torch.with_stack and torch.record_shapes and torch.profile_memory):
+        raise ValueError(
+            "torch_prof_memory_filename needs torch.profiler with torch_prof_with_stack, "
+            "torch_prof_record_shapes and torch_prof_profile_memory"
+        )
+
+
+def set_of(argument: str, values: Any, kind: type, described: str) -> frozenset[Any] | None:
+    if values is None:
+        return None
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not all(isinstance(v, kind) and not isinstance(v, bool) and (kind is str or v >= 0) for v in listed):  # type: ignore[operator]
+        raise ValueError(f"{argument} must be a list of {described}, not {values!r}")
+    return frozenset(listed)

@@ -1,11 +1,7 @@
 """A run's results, from a folder or from the profiler that is writing it."""
 
 import os
-import zlib
 from collections.abc import Callable, Iterable
-from pathlib import Path
-
-import msgspec
 
 from .analysis.digest import digest
 from .analysis.ranks import RankSteps, peers_of
@@ -56,7 +52,7 @@ def load(folder: str | os.PathLike[str], *, run: int | None = None, rank: int | 
 
 def read(location: str, run: int | None, rank: int | None, progress: Progress) -> Summary:
     if os.path.isfile(location):
-        return Summary(_trace_report(location))
+        return Summary(trace_report(location, digest(trace_file.read(location))))
     opened = RunFolder(location)
     chosen = opened.run(run)
     opened.damage += finish_leftovers(opened.path, chosen)
@@ -95,10 +91,3 @@ def _summarize(folder: RunFolder, run: Run, rank: int | None, progress: Progress
     report = run_report(folder.shown, folder.runs, run, streams, rank, peers, notes, folder.locate)
     report["damage"] = folder.damage
     return Summary(report, streams, {name: one.rank_steps() for name, one in peers.items()})
-
-
-def _trace_report(path: str) -> Report:
-    try:
-        return trace_report(path, digest(trace_file.parse(Path(path).read_bytes())))
-    except (ValueError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise ValueError(f"{path} is neither a run folder nor a torch.profiler trace: {error}") from None

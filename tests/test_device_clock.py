@@ -13,7 +13,7 @@ from tests.support.traces import names, spans, trace_paths
 
 
 class SimulatedGpu:
-    """One stream. Work starts when the work before it is done, and the host does not wait unless it asks to."""
+    """One stream. Work starts when the work before it is done; the host waits only if it asks to."""
 
     def __init__(self, monkeypatch):
         self.now = self.free_at = self.events_made = 0

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from composer_loopprof import Profiler, load
+from composer_loopprof.store.saver import Saver
 from tests.support.core import short_run
 from tests.support.traces import steps_in
 
@@ -95,6 +96,31 @@ def test_a_moved_folder_opens(record):
     Path("run").rename("elsewhere")
     [trace] = load("elsewhere").to_dict()["traces"]
     assert steps_in(trace["path"]) == [1, 2, 3, 4]
+
+
+@pytest.fixture
+def unfinished(monkeypatch):
+    """The files of a cycle whose helper died."""
+    monkeypatch.setattr(Saver, "submit", lambda self, cycle: cycle.files.abandoned.touch())
+    short_run(Profiler())
+    return next(Path("run").rglob("*.export"))
+
+
+def test_the_report_finishes_what_the_helper_did_not(unfinished):
+    [trace] = load("run").to_dict()["traces"]
+    assert steps_in(trace["path"]) == [1, 2, 3, 4] and not unfinished.exists()
+
+
+@pytest.mark.parametrize("linked", ["export", "torch_traces"])
+def test_finishing_follows_no_link_out_of_the_folder(unfinished, linked):
+    (outside := Path("outside").absolute()).mkdir()
+    if linked == "export":
+        unfinished.symlink_to(unfinished.rename(outside / "export"))
+    else:
+        Path("run/torch_traces").symlink_to(outside)
+    report = load("run").to_dict()
+    assert not report["traces"] and "the folder" in report["damage"][0]
+    assert not list(outside.rglob("*.json"))
 
 
 def test_merge_writes_to_stdout_and_refuses_what_matches_nothing(loopprof, record):

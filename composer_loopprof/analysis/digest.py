@@ -22,7 +22,7 @@ Place = tuple[str, ...]
 def digest(trace: Trace) -> dict[str, Any]:
     spans = [event for event in trace.events if event.ph == "X"]
     steps = [e for e in spans if e.name.startswith(STEP) and e.cat in ("user_annotation", "cpu_op")]
-    loop = _Loop(spans, steps)
+    loop = Loop(spans, steps)
     kernels = [event for event in spans if event.cat == "kernel"]
     launched = {event.ids().correlation: event.start for event in spans if event.cat in LAUNCHES}
     kernel_times = (
@@ -39,7 +39,7 @@ def digest(trace: Trace) -> dict[str, Any]:
     }
 
 
-class _Loop:
+class Loop:
     """Where the training thread was at each moment. Other threads' work, backward above all, goes by it."""
 
     def __init__(self, spans: list[Event], steps: list[Event]) -> None:

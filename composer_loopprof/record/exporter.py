@@ -45,11 +45,12 @@ class Exporter:
         return self.saver
 
     def close(self) -> int:
-        """Waits until all files are complete, and returns how many cycles this call saved."""
+        """Waits until all files are complete, and returns how many of this call's traces are kept."""
         saver, self.saver = self.saver, None
         if saver:
             saver.close()
-        return saver.saved if saver else 0
+        saved, keep = saver.saved if saver else 0, self._settings.outputs[0].keep
+        return saved if keep < 0 else min(saved, keep)
 
     def export(
         self,

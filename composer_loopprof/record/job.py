@@ -30,16 +30,6 @@ class Timestamp:
     batch_in_epoch: int = 0
 
 
-@dataclass
-class LoopState:
-    """What a schedule sees on hosts other than Composer."""
-
-    dataloader_label: str
-    dataloader_len: int | None
-    profiler: Any = None
-    timestamp: Timestamp = field(default_factory=Timestamp)
-
-
 @dataclass(eq=False)
 class Job:
     """One trainer's life. Its calls go into one attempt."""

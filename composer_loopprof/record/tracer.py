@@ -71,6 +71,7 @@ class Tracer:
         """A demand goes before the schedule, and goes on in the next epoch if this one is too short."""
         while self.demands and self.demands[0].is_done:
             self.demands.popleft()
+        demand: Demand | None
         if self.cycle and self.cycle.demand and self.cycle.owner is not stream:
             return SKIP
         if self.cycle and self.cycle.demand:

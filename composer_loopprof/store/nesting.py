@@ -67,6 +67,10 @@ def _remove_crossings(track: list[Event]) -> list[Event]:
                 event.place(outer_end, end)
                 heapq.heappush(postpone, (outer_end, -end, id(event), event))
                 break
+            elif event.cat == "phase" and outer.cat == "cpu_op":
+                # A hook began it from inside its first operator, as in a plain loop's backward.
+                start = stack.pop()[1].start
+                event.place(start, end)
             elif _rank(outer) < _rank(event):
                 moved.append(stack.pop()[1])
             else:

@@ -339,6 +339,6 @@ def test_backwards_operators_lie_inside_it_in_the_trace():
         for batch in profiler.iterate(loader(1)):
             update(model, optimizer, batch)
     (path,) = traces.trace_paths("run")
-    spans = {span["name"]: span for span, _ in traces.with_parents(path)}
-    outer, inner = spans["backward"], spans["_InBackwardBackward"]
-    assert outer["ts"] < inner["ts"] < inner["ts"] + inner["dur"] < outer["ts"] + outer["dur"]
+    parents = {span["name"]: parents for span, parents in traces.with_parents(path)}
+    assert parents["_InBackwardBackward"][:2] == ["ProfilerStep#0", "backward"]
+    assert parents["AddmmBackward0"][:2] == ["ProfilerStep#0", "backward"]

@@ -1,8 +1,9 @@
 """Driving the core directly, as a host does."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
-from composer_loopprof.record.job import Job, LoopState
+from composer_loopprof.record.job import Job, Timestamp
 
 
 @contextmanager
@@ -12,7 +13,7 @@ def recording(profiler, **job):
 
 
 def open_pass(call, name="train", epoch=0):
-    return call.open_pass(name, epoch, LoopState(name, None), {})
+    return call.open_pass(name, epoch, SimpleNamespace(timestamp=Timestamp(), dataloader_len=None), {})
 
 
 @contextmanager

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
+
+import psutil
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,5 +58,7 @@ def tensorboard(logdir):
             found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", Path(log.name).read_text()))
             yield TensorBoard(found[0])
         finally:
-            process.terminate()
-            process.wait(30)
+            # Its plugin's loader processes would outlive it.
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()

@@ -2,9 +2,13 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
+from composer_loopprof import load
+from composer_loopprof.cli.main import main
+from tests.support.composer_job import Model, loader
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,19 +27,16 @@ def test_python_examples_run(page, warned):
 
 
 def test_the_readmes_example_runs():
-    from composer_loopprof import load
-    from tests.support.composer_job import Model, loader
-
     exec(blocks(PAGES[0], "python")[0], {"model": Model(), "loader": loader(8)})
-    [record] = ROOT.cwd().rglob("*.record")
+    [record] = Path().rglob("*.record")
     assert len(load(record.parents[1]).to_dict()["traces"]) == 2
 
 
-def test_the_guides_commands_run(loopprof):
+def test_the_guides_commands_run():
     guide = ROOT / "docs/guide.md"
     exec(blocks(guide, "python")[0], {})
     commands = re.findall(r"loopprof (\w+ runs/first[^`\n]*)", guide.read_text())
-    assert [loopprof(*shlex.split(command))[0] for command in commands] == [0, 0, 0]
+    assert [main(shlex.split(command)) for command in commands] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,7 +8,7 @@ from pytest import approx
 from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule, load
 from tests.support.composer_job import At, loader, trainer
 from tests.support.perfetto import perfetto
-from tests.support.processes import tensorboard, wait_for
+from tests.support.processes import tensorboard
 from tests.support.torch_tb import loaded_runs, overview
 from tests.support.traces import spans, trace_paths
 

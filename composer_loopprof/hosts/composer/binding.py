@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from composer import Event
+from composer import Engine, Event
 
 from ...faults import log
 from ...record.job import Job
@@ -26,6 +26,7 @@ _CALLS = ("fit", "eval", "predict")
 class Binding:
     def __init__(self, recorder: Recorder, trainer: Any, cached_markers: dict[str, Any]) -> None:
         require(trainer, *_CALLS, *SEAMS, "state._dataloader")
+        require(Engine, "_run_callbacks", "_debug_log")
         self._recorder = recorder
         # Weak, because Composer closes its callbacks when the Trainer is collected.
         self._trainer = weakref.ref(trainer)

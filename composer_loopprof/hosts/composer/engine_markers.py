@@ -1,45 +1,32 @@
-"""The markers that Composer's engine asks for: one per event, and one per callback on every event."""
+"""Spans for what Composer's engine runs: its events, algorithms and callbacks."""
 
+import os
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from composer import Callback
+from composer import Callback, Event
 from composer.callbacks import CheckpointSaver
 
 from ...record import clock
 from ...record.accounts import Account, InstanceNames
 from ...record.markers import Marker
 from ...record.recorder import Recorder
-from ...record.timeline import Span
 from ...schedule import ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction
 from ...words import storable
 
 
 class _Nothing:
-    """For hooks that a callback has not overridden: most of the engine's calls."""
+    """For the engine's event markers, unless a trace handler wants them."""
 
     # A C function that takes any arguments and returns something false, at a third of a method's cost.
     __enter__ = __exit__ = start = finish = "".format
 
 
 NOTHING = _Nothing()
-
-
-class _CallbackSpan:
-    """A Marker reduced to what a callback needs when no trace handler listens."""
-
-    __slots__ = ("_account", "_open", "_timeline")
-
-    def __init__(self, recorder: Recorder, account: Account) -> None:
-        self._timeline, self._account = recorder.timeline, account
-        self._open: list[Span] = []
-
-    def __enter__(self) -> None:
-        self._open.append(self._timeline.enter(self._account))
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._timeline.leave(self._open.pop())
 
 
 class _EventSpan:
@@ -88,13 +75,15 @@ class EngineMarkers:
     def __init__(self, recorder: Recorder, state: Any, cached: dict[str, Any]) -> None:
         self._recorder, self._state, self._cached = recorder, state, cached
         self.names = InstanceNames()
-        self._members: list[Any] = []
-        self._by_instance: dict[tuple[int, str], Any] = {}
+        # By event, then by instance. None for a hook that the callback has not overridden: most of them.
+        self._hooks: defaultdict[str, dict[int, Marker | None]] = defaultdict(dict)
         self._events: dict[str, _EventSpan] = {}
 
     def begin_call(self) -> None:
-        self._members = []
-        self.notice_changes()
+        self._hooks.clear()
+        self._is_debugging = bool(os.environ.get("ENGINE_DEBUG"))
+        for member in (*self._state.algorithms, *self._state.callbacks):
+            self.names.of(member)
 
     def end_call(self) -> None:
         for span in reversed(self._events.values()):
@@ -106,18 +95,6 @@ class EngineMarkers:
         if span := self._events.get(name):
             span.finish()
 
-    def notice_changes(self) -> None:
-        """A callback that is added later may share the name of one whose marker is cached."""
-        members = [*self._state.algorithms, *self._state.callbacks]
-        if len(members) != len(self._members) or any(
-            a is not b for a, b in zip(members, self._members, strict=True)
-        ):
-            self._members = members
-            self._cached.clear()
-            self._by_instance.clear()
-            for member in members:
-                self.names.of(member)
-
     def create(self, name: str, actions: Any, engine: FrameType) -> Any:
         kind, _, rest = name.partition("/")
         if kind == "event":
@@ -126,25 +103,49 @@ class EngineMarkers:
             marker = self._cached[name] = self._events[name] if self._recorder.settings.handlers else NOTHING
             return marker
         # The name holds only the class. Which instance is about to run is known to the engine alone.
-        instance = engine.f_locals.get("algorithm" if kind == "algorithm" else "cb")
-        if (id(instance), name) not in self._by_instance:
-            marker = self._by_instance[id(instance), name] = self._for(
-                instance, name, rest.rpartition("/")[2]
-            )
-            if sum(type(member).__name__ == type(instance).__name__ for member in self._members) == 1:
-                self._cached[name] = marker
-        return self._by_instance[id(instance), name]
-
-    def _for(self, instance: Any, name: str, event: str) -> Any:
-        if instance is None or (isinstance(instance, Callback) and _inherits(instance, "run_event", event)):
+        algorithm, event = engine.f_locals.get("algorithm"), rest.rpartition("/")[2]
+        if algorithm is None:
             return NOTHING
-        phase = "checkpoint" if isinstance(instance, CheckpointSaver) else "callbacks"
-        account = self._recorder.accounts.get("callback", self.names.of(instance), event, phase)
-        account.composer_name, account.categories = storable(name), (event, storable(type(instance).__name__))
-        return (Marker if self._recorder.listeners.active else _CallbackSpan)(self._recorder, account)
+        return self._hooks[event].get(id(algorithm)) or self._add("algorithm", algorithm, event)
+
+    def run_callbacks(self, engine: Any, run: Callable[..., None], event: Any, callbacks: Any = None) -> None:
+        """Makes the engine's calls. Its own loop asks for a marker for every hook, about 90 times a step."""
+        recorder, timeline = self._recorder, self._recorder.timeline
+        if callbacks is None or type(event) is not Event or timeline.thread != get_ident():
+            return run(event, callbacks)
+        hooks = self._hooks[event._value_]
+        for callback in callbacks:
+            if self._is_debugging:  # otherwise it formats a line and drops it
+                engine._debug_log(event, f"Running callback {type(callback).__name__}")
+            key = id(callback)
+            marker = hooks[key] if key in hooks else self._add("callback", callback, event._value_)
+            if marker is None:
+                callback.run_event(event, engine.state, engine.logger)
+            elif recorder.listeners.active:
+                with marker:
+                    callback.run_event(event, engine.state, engine.logger)
+            else:
+                span = timeline.enter(marker._account)
+                try:
+                    callback.run_event(event, engine.state, engine.logger)
+                finally:
+                    timeline.leave(span)
+
+    def _add(self, kind: str, instance: Any, event: str) -> Marker | None:
+        name, marker = self.names.of(instance), None
+        if not (kind == "callback" and _inherits(instance, "run_event", event)):
+            phase = "checkpoint" if isinstance(instance, CheckpointSaver) else "callbacks"
+            account = self._recorder.accounts.get("callback", name, event, phase)
+            class_name = storable(type(instance).__name__)
+            account.composer_name = f"{kind}/{class_name}/event/{event}"
+            account.categories = (event, class_name)
+            marker = Marker(self._recorder, account)
+        self._hooks[event][id(instance)] = marker
+        return marker
 
 
 def _inherits(callback: Any, *methods: str) -> bool:
     return all(
-        getattr(getattr(callback, name), "__func__", None) is getattr(Callback, name) for name in methods
+        getattr(getattr(callback, name, None), "__func__", None) is getattr(Callback, name)
+        for name in methods
     )

@@ -81,6 +81,7 @@ class Loop:
     def _hook(self, stack: ExitStack) -> None:
         trainer, state, timeline = self._trainer, self._state, self._timeline
         shadow(stack, trainer.engine, "run_event", self._run_event)
+        shadow(stack, trainer.engine, "_run_callbacks", self._markers.run_callbacks, trainer.engine)
         shadow(stack, trainer, "_iter_dataloader", self._batches)
         shadow(stack, trainer, "_spin_dataloaders_to_cur_epoch", timed, timeline, self._replay)
         shadow(stack, trainer, "_accumulate_time_across_ranks", self._count_samples)
@@ -206,7 +207,6 @@ class Loop:
         loader, fetches = state.dataloader, 0
 
         def begin_fetch() -> None:
-            self._markers.notice_changes()
             if fetches >= replays and fetches != length:
                 self.call.begin_step(stream, int(stream.state.timestamp.batch))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.digest import _Loop
+from ...analysis.digest import Loop
 from ...analysis.streams import Stream
 from ...store.assemble import DATA_WAIT
 from ...store.nesting import tracks, with_ancestors
@@ -27,7 +27,7 @@ PhaseOf = Callable[[Event, str], str]
 def trace_timeline(trace: Trace) -> Timeline:
     spans = [e for e in trace.events if e.ph == "X" and e.ts is not None and e.cat != "Trace"]
     steps = [e for e in spans if e.name.startswith(STEP) and e.cat in ("user_annotation", "cpu_op")]
-    loop = _Loop(spans, steps)
+    loop = Loop(spans, steps)
     launched = {event.ids().correlation: event.start for event in spans if event.cat in LAUNCHES}
 
     def phase_of(event: Event, _: str) -> str:
