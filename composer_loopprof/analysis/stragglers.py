@@ -20,6 +20,7 @@ from .ranks import OFTEN_WAITS, Peers
 from .streams import Stream
 
 _LEAST_STEPS = 4
+_STRETCHES, _STRETCH_STEPS = 10, 50
 
 
 @dataclass
@@ -58,12 +59,11 @@ def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
     # Ranks that share busy cores differ by much for a while, so a short run must show more.
     least = max(LEAST_MEDIAN_S, (0.05 if is_long else 0.4) * level)
     share = LEAST_SHARE if is_long else 2 * LEAST_SHARE
-    is_steady = np.quantile(late, 0.25, axis=1) >= least
-    if is_steady.any():
-        culprits = np.flatnonzero(is_steady)
-        seconds = float(late[culprits].max(axis=0).sum(dtype=np.float64)) * scale
-        if matters(seconds, run_s, share):
-            return _named(peers, phase, culprits, late, seconds, run_s)
+    steady = _steady(late, least)
+    seconds = float(steady.max(axis=0).sum(dtype=np.float64)) * scale
+    if steady.any() and matters(seconds, run_s, share):
+        by_rank = steady.sum(axis=1)
+        return _named(peers, phase, np.flatnonzero(by_rank >= by_rank.max() / 10), steady, seconds, run_s)
 
     size = max(LEAST_REPEATED_S, (0.1 if is_long else 2) * level, 0.1 * stream.usual_step_s)
     bursts = np.where(late >= size, late, 0)
@@ -89,6 +89,12 @@ def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
     )
     finding = Finding("straggler", stream.name, phase, seconds, evidence, advice.MOVING_LATENESS, phase=phase)
     return _Straggler(finding, np.zeros(0, int))
+
+
+def _steady(late: np.ndarray, least: float) -> np.ndarray:
+    """The lateness in those stretches where a rank is late in most steps: trouble may begin in mid-run."""
+    stretches = np.array_split(late, np.clip(late.shape[1] // _STRETCH_STEPS, 1, _STRETCHES), axis=1)
+    return np.hstack([part * (np.quantile(part, 0.25, axis=1, keepdims=True) >= least) for part in stretches])
 
 
 def _node_of(peers: Peers, culprits: np.ndarray) -> str | None:

@@ -54,7 +54,7 @@ class Journal:
         self._samples: deque[tuple[float, int, float]] = deque()
         self._expected: set[tuple[int, int]] = set()
         self._newly_expected: deque[tuple[int, int]] = deque()
-        self._slowest: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self._slowest: dict[tuple[int, int], list[float]] = defaultdict(list)
         self._written_rows = self._written_accounts = self._written_streams = 0
         self._lock = threading.RLock()
 
@@ -100,7 +100,7 @@ class Journal:
         device, expected = _drain(self.device_rows), _drain(self._newly_expected)
         rows = _drain(self._rows)
         row_table, call_table = self._tables(rows)
-        slow_steps = list(self._slow_steps(rows))
+        slow_steps = list(self._slow_steps(rows, row_table))
         # Names last, so that all that the rows refer to is among them.
         accounts, streams = (
             self._accounts.all[self._written_accounts :],
@@ -149,10 +149,10 @@ class Journal:
         table["phases"] = phases.reshape(table["phases"].shape) / 1e9
         return table, calls
 
-    def _slow_steps(self, rows: list[Row]) -> Iterator[SlowStep]:
+    def _slow_steps(self, rows: list[Row], table: np.ndarray) -> Iterator[SlowStep]:
         """Those that are now among their stream's slowest. Traced steps compete among themselves."""
-        lengths = [0 if row.flags & BETWEEN_STEPS else sum(row.phases) for row in rows]
-        for index in heapq.nlargest(10 * SLOW_STEPS, range(len(rows)), key=lengths.__getitem__):
+        lengths = np.where(table["flags"] & BETWEEN_STEPS, 0, table["phases"].sum(axis=1))
+        for index in np.argsort(-lengths)[: 10 * SLOW_STEPS].tolist():
             row = rows[index]
             slowest = self._slowest[row.stream, row.flags & TRACED]
             # The margin keeps a run that slows down steadily from writing every step.

@@ -25,7 +25,7 @@ class Span(Struct, gc=False, eq=False):
     anchor: Any = None
 
 
-class Row(Struct, eq=False):
+class Row(Struct, gc=False, eq=False):
     """One step of a stream, or its time between steps."""
 
     stream: int

@@ -28,7 +28,7 @@ class NewerFormat(ValueError):
 
 
 def _frame(content: object) -> bytes:
-    packed = zlib.compress(msgspec.msgpack.encode(content))
+    packed = zlib.compress(msgspec.msgpack.encode(content), 1)
     return _LENGTH.pack(len(packed), len(packed) ^ _ALL_BITS) + packed
 
 

@@ -56,6 +56,7 @@ def rewrite(path: Path, content: Struct) -> None:
     """Never truncates first, so a reader finds a whole first line."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.write(msgspec.json.encode(content) + b"\n")
+        file.truncate()
 
 
 def read(path: Path, content: type[T]) -> tuple[T, float] | None:

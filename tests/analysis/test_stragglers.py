@@ -37,6 +37,12 @@ def test_a_ranks_stalls_replace_their_echo(shown):
     assert finding["seconds"] == pytest.approx(3, rel=0.05)
 
 
+def test_a_rank_that_becomes_slow_in_mid_run_is_named():
+    (finding,) = findings_of(add("data", 0.02, slice(300, None), 5), steps=600, ranks=16)
+    assert (finding["kind"], finding["rank"], finding["subject"]) == ("straggler", 5, "data")
+    assert finding["seconds"] == pytest.approx(6, rel=0.1)
+
+
 def test_what_all_ranks_suffer_stays_a_finding():
     found = findings_of(together(add("data", 0.05), add("data", 0.03, ranks=0)), ranks=4)
     assert named(found) == [("input_bound", "data"), ("straggler", "data")]
