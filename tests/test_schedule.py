@@ -63,7 +63,7 @@ def test_a_cycle_needs_an_active_batch():
         {"torch_prof_num_traces_to_keep": "3"},
         {"sys_prof_stats_thread_interval_seconds": 0},
     ],
-    ids=str,
+    ids=lambda arguments: next(iter(arguments)),
 )
 def test_bad_arguments_fail_at_construction(arguments):
     with pytest.raises(ValueError, match=f"^{next(iter(arguments))} "):

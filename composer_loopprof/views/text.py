@@ -184,7 +184,7 @@ def _overhead(cost: dict[str, Any]) -> list[str]:
     text += f"{duration(cost['saving_s'])} to start and save traces, "
     if cost["traced_steps_s"] is not None:
         text += f"{duration(cost['traced_steps_s'])} in slower traced steps, "
-    text += f"and about {duration(cost['timing_s'])} to time every step."
+    text += f"and about {duration(cost['timing_s'])} to time all steps."
     if slower := cost["slower_after_cycle"]:
         text += (
             f" Steps stayed {slower:.0%} slower after the first cycle. On a GPU that can be CUPTI staying "
