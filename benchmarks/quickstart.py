@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from composer_loopprof import load
-from composer_loopprof.config.job import read_job
+from composer_loopprof.config.document import read_file
+from composer_loopprof.config.job import build_trainer
 
 from .measure import interleaved, show
 
@@ -17,7 +18,7 @@ QUICKSTART = str(Path(__file__).parents[1] / "yamls/quickstart.yaml")
 
 
 def fit(override):
-    trainer = read_job(QUICKSTART, [override]).build()
+    trainer = build_trainer(read_file(QUICKSTART, [override]))
     began = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.fit()

@@ -13,8 +13,6 @@ from ..words import printable
 if TYPE_CHECKING:
     from ..store.runs import AttemptFile
 
-_MANY = 64
-
 T = TypeVar("T")
 
 
@@ -67,13 +65,12 @@ def newest_launch(location: str) -> "list[AttemptFile]":
 
 
 def progress(items: Sequence[T], title: str) -> Iterable[T]:
-    """With a bar on a terminal, if there are many."""
-    if len(items) < _MANY or not sys.stderr.isatty():
-        return items
+    """With a bar, if stderr is a terminal."""
     from rich.console import Console
     from rich.progress import track
 
-    return track(items, title, console=Console(stderr=True), transient=True)
+    console = Console(stderr=True)
+    return track(items, title, console=console, transient=True, disable=not console.is_terminal)
 
 
 def tell(message: str) -> None:

@@ -1,12 +1,11 @@
 """Show where a run's time went."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..views.json import render_json
-from .common import emit, tell, users_input
+from .common import emit, progress, tell, users_input
 
 if TYPE_CHECKING:
     from ..summary import Summary
@@ -32,20 +31,14 @@ def run(arguments: Namespace) -> int:
     from ..summary import read
 
     with users_input():
-        summary = read(arguments.folder, arguments.run, arguments.rank, _progress)
+        summary = read(
+            arguments.folder, arguments.run, arguments.rank, lambda ranks: progress(ranks, "Reading ranks")
+        )
     report = summary.to_dict()
     for line in report.get("damage", ()):
         tell(line)
     emit(_render(summary, arguments.format), arguments.output)
     return 2 if report.get("damage") and not report["streams"] else 0
-
-
-def _progress(ranks: list[int]) -> Iterable[int]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    return track(ranks, "Reading ranks", console=console, transient=True, disable=not console.is_terminal)
 
 
 def _render(summary: "Summary", format: str) -> str:

@@ -14,7 +14,7 @@ from ..faults import Faults
 from ..settings import Settings
 from ..store.attempt import Attempt
 from ..store.names import fill
-from ..store.runs import node_name
+from ..store.runs import node_name, pid_space
 from ..store.schema import Header
 from ..words import storable
 from . import clock, torch_session
@@ -152,6 +152,7 @@ class Recorder:
             world_size=place["world_size"],
             node=node_name(),
             pid=os.getpid(),
+            pid_space=pid_space(),
             launch=launch_id(),
             resumed=job.resumed,
             machine=machine(cuda_device),

@@ -33,12 +33,13 @@ def another_is_live() -> bool:
     if torch.autograd._profiler_enabled() or autograd_profiler._is_profiler_enabled:
         return True
     # One that is warming up sets no flag. The search is slow, so only when someone has made a session.
-    return _STEP_COUNTER in _step_counters() and any(
-        type(other) is autograd_profiler.profile
-        and getattr(other, "entered", False)
-        and not other.kineto_results
-        for other in gc.get_referrers(autograd_profiler.profile)
-    )
+    if _STEP_COUNTER not in _step_counters():
+        return False
+    kinds = (torch.profiler.profile, autograd_profiler.profile)
+    others = [other for other in gc.get_referrers(*kinds) if type(other) in kinds]
+    if not others:  # the next one that is made puts the counter back
+        autograd_profiler.KinetoStepTracker.erase_step_count(_STEP_COUNTER)
+    return any(getattr(other, "entered", False) and not other.kineto_results for other in others)
 
 
 def silence_in_forked_child() -> None:

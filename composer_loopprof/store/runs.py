@@ -11,6 +11,7 @@ import psutil
 
 from ..words import storable
 from . import frames
+from .live import heartbeat_path
 from .names import RECORDS
 from .schema import Chunk, Header
 
@@ -25,9 +26,10 @@ class AttemptFile:
     header: Header
 
     def is_alive(self) -> bool:
-        """Whether its process still exists. On another node, that is judged by the record's age."""
-        if self.header.node != node_name():
-            return time.time() - self.path.stat().st_mtime < _SILENCE_S
+        """Whether its process still exists. On another node, that is judged by its files' age."""
+        if (self.header.node, self.header.pid_space) != (node_name(), pid_space()):
+            files = (path for path in (self.path, heartbeat_path(self.path)) if path.exists())
+            return any(time.time() - path.stat().st_mtime < _SILENCE_S for path in files)
         try:
             process = psutil.Process(self.header.pid)
             return (
@@ -39,6 +41,11 @@ class AttemptFile:
 
 def node_name() -> str:
     return storable(socket.gethostname())
+
+
+def pid_space() -> int:
+    namespace = Path("/proc/self/ns/pid")
+    return namespace.stat().st_ino if namespace.exists() else 0
 
 
 @dataclass

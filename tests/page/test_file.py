@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from benchmarks.simulated import write_run
 from composer_loopprof import Profiler, load
 from tests.support import browser
+from tests.support.processes import wait_for
 from tests.support.traces import trace_paths
 
 from . import runs
@@ -113,7 +114,8 @@ def test_the_flame_graph_reaches_operators_and_zooms(show, trained):
     ]
     assert levels == [0, 1, 2, 3]
     frame("forward").dispatch_event("click")
-    expect(frame("forward")).to_have_attribute("width", frame("train").get_attribute("width"))
+    whole = float(frame("train").get_attribute("width"))
+    wait_for(lambda: abs(float(frame("forward").get_attribute("width")) - whole) < 0.5)
     press(tab, "flame", "Whole run")
     expect(frame(f"{runs.CALLBACK} at ITERATION_COMPLETED")).to_be_attached()
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,8 +12,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
-
-import psutil
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,11 +29,13 @@ def wait_for(condition, seconds=120):
 def python(*arguments, env=(), **options):
     """A Python process that can import the tests' modules, and is gone afterwards."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **options) as process:
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, env=environment, start_new_session=True, **options) as process:
         try:
             yield process
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):  # with its own children, such as a TensorBoard plugin's
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 class TensorBoard:
@@ -52,13 +53,7 @@ def tensorboard(logdir):
     options = ("--logdir", logdir, "--host=127.0.0.1", "--port=0", "--load_fast=false")
     with (
         tempfile.NamedTemporaryFile() as log,
-        python("-m", "tensorboard.main", *options, env={"NO_GCE_CHECK": "true"}, stderr=log) as process,
+        python("-m", "tensorboard.main", *options, env={"NO_GCE_CHECK": "true"}, stderr=log),
     ):
-        try:
-            found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", Path(log.name).read_text()))
-            yield TensorBoard(found[0])
-        finally:
-            # Its plugin's loader processes would outlive it.
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+        found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", Path(log.name).read_text()))
+        yield TensorBoard(found[0])
