@@ -5,7 +5,6 @@ Parsing a trace holds the GIL for several times as long as exporting it, hence a
 
 import gc
 import os
-import signal
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -116,9 +115,6 @@ def _answer(request: Request) -> Reply:
 
 def serve() -> None:
     """Answers one request a line until the training process closes the pipe, or dies."""
-    # A scheduler signals every process of a job, just when the last trace has to be saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if hasattr(os, "nice"):
         os.nice(10)
     gc.set_threshold(1_000_000)

@@ -75,7 +75,7 @@ def for_epoch_start(stream: Stream) -> str:
     )
 
 
-def for_stalls(phase: str, period: int | None) -> str:
+def for_stalls(phase: str, period: int | None, is_in_marker: bool) -> str:
     if phase == "data":
         return (
             "Look for large samples, shard changes or slow storage at these steps. "
@@ -83,6 +83,8 @@ def for_stalls(phase: str, period: int | None) -> str:
         )
     if phase == "callbacks":
         return CALLBACK
+    if is_in_marker:
+        return "Do that marker's work less often, or move it to a thread."
     if period:
         return f"Look for what the job does every {period} steps, and put a marker around it."
     return (

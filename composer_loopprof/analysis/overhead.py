@@ -7,6 +7,8 @@ from .streams import Stream
 
 # Opening, closing and writing a row costs about as much as this many spans.
 _SPANS_PER_ROW = 12
+# A span is timed in a tight loop. With cold caches and a host's wrappers it costs 3 to 10 times that.
+_IN_A_REAL_LOOP = 5
 _WINDOW = 20
 
 
@@ -15,7 +17,7 @@ def overhead(streams: list[Stream]) -> dict[str, float | None]:
     saving = sum(
         float(stream.phases[:, PHASES.index("profiler")].sum(dtype=np.float64)) for stream in streams
     )
-    timing = sum(
+    timing = _IN_A_REAL_LOOP * sum(
         (float(stream.rows["spans"].sum()) + _SPANS_PER_ROW * len(stream.rows))
         * stream.record.header.span_cost_s
         for stream in streams

@@ -98,7 +98,7 @@ def stalls(cost: Cost, spikes: Spikes | None, run_s: float) -> Finding | None:
         f"In {stream.name}, {cause} stalls {when}, for {duration(np.median(spikes.extra))} where a step "
         f"takes {duration(stream.usual_step_s)}: {counted(count, 'stall')}, {of_the_run(seconds, run_s)}."
     )
-    remedy = advice.for_stalls(cost.phase, spikes.period)
+    remedy = advice.for_stalls(cost.phase, spikes.period, "(marker " in cause)
     return Finding(
         "stalls", stream.name, cause, seconds, evidence, remedy, phase=cost.phase, rows=spikes.rows
     )

@@ -4,6 +4,7 @@ import atexit
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import islice
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ from ..record.call import Call
 from ..record.job import length_of
 from ..record.recorder import Recorder
 from .driver import DATA, Driver, Lap
+from .seams import timed
 
 T = TypeVar("T")
 
@@ -24,7 +26,13 @@ class PlainLoop:
     def __enter__(self) -> None:
         self._blocks[get_ident()].append(stack := ExitStack())
         if call := self.record(stack):
-            stack.callback(call.name_first_stream, "train", {})  # markers count even with no loop
+            stack.push(lambda error_type, *_: self._notice_no_loop(call, error_type is None))
+
+    def _notice_no_loop(self, call: Call, succeeded: bool) -> None:
+        recorder = self.driver.recorder
+        call.name_first_stream("train", {})  # markers count even with no loop
+        if succeeded and not recorder.pass_counts and len(call.passes) == 1:
+            recorder.faults.warn("no loop", "no step was timed: loop over profiler.iterate(loader).")
 
     def __exit__(self, *exception: Any) -> None:
         self._blocks[get_ident()].pop().__exit__(*exception)
@@ -43,42 +51,47 @@ class PlainLoop:
 
 
 class _Epoch(Generic[T]):
-    """Each `for` gets a generator of its own, so `break` ends the pass even if tqdm holds this object."""
+    """Each `for` is an epoch with a generator of its own, so `break` ends it even if tqdm holds this."""
 
     def __init__(self, loop: PlainLoop, loader: Iterable[T], name: str) -> None:
         self._loop, self._loader, self._name = loop, loader, name
         self._iterator: Iterator[T] | None = None
         self._by_next: Iterator[T] | None = None
         self._batches = self._steps = 0
-        self._is_over = False
+        self._is_over = self._is_zipped = False
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
     def __next__(self) -> T:
-        # On a copy: a generator that referred back to this object would outlive its last user.
-        self._by_next = self._by_next or self._copy()._passes()
+        self._by_next = self._by_next or self._start()
         return next(self._by_next)
 
     def __iter__(self) -> Iterator[T]:
-        return self._by_next or self._passes()
+        return self._by_next or self._start()
 
-    def _copy(self) -> "_Epoch[T]":
-        other = _Epoch(self._loop, self._loader, self._name)
-        vars(other).update(vars(self))
-        return other
+    def _start(self) -> Iterator[T]:
+        # On a new object: a generator that referred back to this one would outlive its last user.
+        return _Epoch(self._loop, self._loader, self._name)._passes()
 
     def _passes(self) -> Iterator[T]:
         """One pass, unless the recording ends under it and another has to take over."""
         while not self._is_over:
             with ExitStack() as stack:
-                if call := self._loop.record(stack):
+                call = self._loop.record(stack)
+                # Without a call, another thread's loop is being recorded.
+                if call is None or self._is_zipped or any(p.name == self._name for p in call.passes[1:]):
+                    yield from self._as_data_of_another_loop()
+                else:
                     yield from self._timed(self._open(call))
-                else:  # another thread's loop is being recorded
-                    self._iterator = iter(self._loader) if self._iterator is None else self._iterator
-                    for batch in self._iterator:  # noqa: UP028 (`yield from` would close it at a break)
-                        yield batch
-                    self._is_over = True
+
+    def _as_data_of_another_loop(self) -> Iterator[T]:
+        timeline = self._loop.driver.recorder.timeline
+        if self._iterator is None:
+            self._iterator = timed(timeline, DATA, iter, self._loader)
+        while held := timed(timeline, DATA, list, islice(self._iterator, 1)):
+            yield held.pop()
+        self._is_over = True
 
     def _open(self, call: Call) -> Lap:
         loop, name = self._loop, self._name
@@ -117,6 +130,14 @@ class _Epoch(Generic[T]):
                 self._batches += 1
                 backwards, updates = probes.backwards, probes.updates
                 yield held.pop()
+                if self._batches == 1 and lap.stream not in call.passes and len(call.passes) > 1:
+                    self._is_zipped = True  # the outer loop's step ended after one batch of this one
+                    recorder.faults.warn(
+                        "zip",
+                        f"{self._name} is read in step with {call.current.name}, so it counts as that "
+                        "stream's data. Write profiler.iterate(zip(a, b)).",
+                    )
+                    break
                 awaits_update = (
                     probes.optimizers > 0
                     and probes.updates == updates

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from threading import get_ident
@@ -17,7 +17,7 @@ from ..record.timeline import OPEN, Span, Timeline
 from .seams import require, shadow, timed
 
 _FORWARD, _BACKWARD, _OPTIMIZER = PHASE["forward"], PHASE["backward"], PHASE["optimizer"]
-_MOST_OUTPUTS = 16
+_PARTS_PER_CONTAINER, _MOST_PARTS = 16, 64
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -128,19 +128,22 @@ class Probes:
 
 
 def _outputs(output: Any) -> Iterator[torch.Tensor]:
-    return islice((tensor for tensor in _tensors(output, 3) if tensor.requires_grad), _MOST_OUTPUTS)
-
-
-def _tensors(value: Any, depth: int) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth:
-        if isinstance(value, Mapping):
-            value = list(islice(value.values(), _MOST_OUTPUTS))
+    """The tensors that need a gradient, in containers and in objects such as a Distribution."""
+    pending = [output] if torch.is_grad_enabled() else []
+    for value in islice(pending, _MOST_PARTS):  # breadth first, as the list grows
+        parts: Iterable[Any] = ()
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad:
+                yield value
+        elif isinstance(value, Mapping):
+            parts = value.values()
+        elif isinstance(value, list | tuple):
+            parts = value
         elif dataclasses.is_dataclass(value):
-            value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        for part in value[:_MOST_OUTPUTS] if isinstance(value, list | tuple) else ():
-            yield from _tensors(part, depth - 1)
+            parts = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        elif not callable(value):
+            parts = getattr(value, "__dict__", {}).values()
+        pending += islice(parts, _PARTS_PER_CONTAINER)
 
 
 def _state_without_probes(get_state: Callable[[], Any]) -> Any:

@@ -9,7 +9,15 @@ import msgspec
 from .cycles import Reply, Request
 
 # With our own sys.path, so that it finds this very package however the job did.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from composer_loopprof.finisher import serve; serve()"
+# A scheduler or a terminal signals every process of a job, just when the last trace has to be saved.
+_PROGRAM = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+sys.path[:] = sys.argv[1:]
+from composer_loopprof.finisher import serve
+serve()
+"""
 
 
 class HelperDied(Exception):

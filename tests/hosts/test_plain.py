@@ -178,6 +178,8 @@ class Output:
         (lambda scores: (None, [scores * 2, scores]), lambda output: output[1][0] + output[1][1]),
         (lambda scores: {"unused": scores.exp(), "used": scores}, lambda output: output["used"]),
         (Output, lambda output: output.scores),
+        (lambda scores: torch.distributions.Normal(scores, 1), lambda output: output.log_prob(INPUTS[0, 0])),
+        (lambda scores: [{"a": ([scores],)}], lambda output: output[0]["a"][0][0]),
         (lambda scores: scores.view(-1), lambda output: output.div_(2)),
     ],
 )
@@ -243,6 +245,32 @@ def test_iterate_works_outside_a_with_block(profiler):
         "short": 1,
         "long": 3,
     }
+
+
+def test_each_loop_over_one_iterate_is_a_whole_epoch(profiler):
+    batches = profiler.iterate(range(3))
+    with profiler:
+        assert next(iter(batches)) == 0
+        assert [list(batches) for _ in range(2)] == [[0, 1, 2]] * 2
+    assert steps(profiler) == {"train": 7}
+
+
+@pytest.mark.parametrize("second", ["train", "labels"])
+def test_a_zipped_loader_is_data_of_the_first(profiler, plant, warned, second):
+    with profiler:
+        pairs = zip(
+            profiler.iterate(range(5)), profiler.iterate(loader(5, plant(data=100)), second), strict=True
+        )
+        assert len(list(pairs)) == 5
+    assert steps(profiler)["train"] == 5
+    assert phases(profiler) == {"data": 500 if second == "train" else 400}
+    assert any("zip(a, b)" in warning for warning in warned) == (second != "train")
+
+
+def test_a_block_without_iterate_says_so(profiler, warned):
+    with profiler:
+        pass
+    assert len(warned) == 1 and "profiler.iterate" in warned[0]
 
 
 def test_an_iterator_outlives_its_block_and_is_taken_up_again(profiler):
