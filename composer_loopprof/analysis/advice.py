@@ -45,6 +45,13 @@ def _cores(stream: Stream) -> int:
 
 def for_input(stream: Stream, wait_s: float, rest_s: float) -> str:
     """`wait_s` and `rest_s` make up a mean step."""
+    text = _for_loader(stream, wait_s, rest_s)
+    if stream.loader.get("transforms"):
+        text += " The DataSpec's transforms count too, and workers do not run them: move them to the dataset."
+    return text
+
+
+def _for_loader(stream: Stream, wait_s: float, rest_s: float) -> str:
     workers, cores = stream.loader.get("num_workers"), _cores(stream)
     cheaper = "decode, resize or tokenize once ahead of training, or keep the data on a faster disk."
     if workers is None:

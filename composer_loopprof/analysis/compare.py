@@ -18,6 +18,7 @@ _LEAST_NOISE = 0.02
 _LEAST_STEPS = 5
 # A smaller stream is shown, and fails no gate.
 _GATED_SHARE = 0.1
+_UNEXPLAINED = 0.25
 
 Comparison = dict[str, Any]
 
@@ -89,7 +90,7 @@ def compare(before: list[Stream], after: list[Stream], limit_percent: float | No
     return {
         "format": COMPARISON_FORMAT,
         "streams": streams,
-        "warnings": _warnings(a, b),
+        "warnings": _warnings(a, b) + _beyond_steps(a, b, streams),
         "fail_above_percent": limit_percent,
         "failed": failed,
     }
@@ -142,6 +143,18 @@ def _cause(step: dict[str, Any], phases: dict[str, Any], callbacks: list[dict[st
         if row["phase"] == phase and row["change_s"] / phases[phase]["change_s"] > 0.5:
             return str(row["name"])
     return phase
+
+
+def _beyond_steps(a: dict[str, Stream], b: dict[str, Stream], streams: dict[str, Any]) -> list[str]:
+    """Rare stalls and more frequent evaluations lengthen a run, and leave its usual steps as they were."""
+    main = "train" if "train" in streams else next(iter(streams))
+    before, after = (sum(s.steady_s for s in side.values()) / side[main].step_count for side in (a, b))
+    if after / before - 1 < (streams[main]["change"] or 0) + _UNEXPLAINED:
+        return []
+    return [
+        f"As a whole, B takes {after / before - 1:+.0%} for each step of {main}. The steps compared here do "
+        "not show that, and no gate fails for it: see `loopprof report` on B for stalls or evaluations."
+    ]
 
 
 def _warnings(a: dict[str, Stream], b: dict[str, Stream]) -> list[str]:

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from ..store.schema import COUNTERS
+from ..store.schema import COUNTERS, TRACED
 from ..words import counted, duration
 from . import advice
 from .costs import Cost, rare_share
@@ -219,6 +219,7 @@ def memory_growth(streams: list[Stream]) -> Finding | None:
     is_usual = np.zeros(len(record.rows), bool)
     for stream in streams:
         is_usual[stream.positions] = ~stream.is_start_up & ~stream.is_traced
+    traced_so_far = np.cumsum(record.rows["flags"] & TRACED != 0)
     starts = np.maximum.accumulate(record.rows["start"][first_row:])
     for name, counter, remedy in (
         ("GPU memory", ("memory/cuda", "allocated_gb"), advice.DEVICE_MEMORY),
@@ -226,10 +227,13 @@ def memory_growth(streams: list[Stream]) -> Finding | None:
     ):
         samples = record.samples[record.samples["counter"] == COUNTERS.index(counter)]
         rows = np.searchsorted(starts, samples["time"]) - 1
-        samples = samples[rows >= 0][is_usual[first_row + rows[rows >= 0]]]
+        samples, rows = samples[rows >= 0], first_row + rows[rows >= 0]
+        samples, rows = samples[is_usual[rows]], rows[is_usual[rows]]
         if len(samples) < 4:
             continue
-        levels = levels_of(samples["value"], 4)
+        # What torch.profiler keeps of each cycle is no leak of the job's.
+        by_cycles = np.where(np.diff(traced_so_far[rows]) > 0, np.diff(samples["value"]), 0)
+        levels = levels_of(samples["value"] - np.r_[0, by_cycles.clip(0).cumsum()], 4)
         if is_gradual(levels) and levels[-1] - levels[0] >= max(LEAST_GROWTH_GB, 0.1 * levels[0]):
             times = levels_of(samples["time"], 4)
             evidence = (

@@ -37,6 +37,7 @@ class Job:
     host: str
     run_name: str = field(default_factory=lambda: os.environ.get("RUN_NAME", "loopprof_run"))
     resumed: bool = False
+    first_step: int = 0
     # Where the model is. None: ask CUDA whether this process uses it.
     device: torch.device | None = None
     # The host's own timestamp, for file names and trace handlers. None: the current stream's.

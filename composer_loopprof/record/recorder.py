@@ -16,7 +16,7 @@ from ..store.attempt import Attempt
 from ..store.names import fill
 from ..store.runs import node_name, pid_space
 from ..store.schema import Header
-from ..words import storable
+from ..words import ranges, storable
 from . import clock, torch_session
 from .accounts import GARBAGE_COLLECTION, PHASE, Account, Accounts
 from .call import Call
@@ -155,6 +155,7 @@ class Recorder:
             pid_space=pid_space(),
             launch=launch_id(),
             resumed=job.resumed,
+            first_step=job.first_step,
             machine=machine(cuda_device),
             span_cost_s=_span_cost(),
             started=time.time(),
@@ -163,6 +164,8 @@ class Recorder:
         self.journal = Journal(attempt, self.accounts, self.faults)
         self.exporter = Exporter(self.settings, attempt, fields, job.upload, self.listeners, self.faults)
         ranks, slowdown = self.settings.ranks, self.settings.slowdown
+        if ranks and min(ranks) >= header.world_size and header.rank == 0:
+            self.faults.warn("ranks", f"no rank traces: this job has none of the ranks {ranges(ranks)}.")
         self._rank_traces = ranks is None or header.rank in ranks
         self._slowdown = SlowdownWatch(slowdown) if slowdown and self._rank_traces else None
         self._pulse = Pulse(attempt, self.exporter, self.markers, self._rank_traces, self.faults)

@@ -87,16 +87,22 @@ def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None =
             on_damage(f"{path} cannot be read: {error.strerror}")
     runs: list[Run] = []
     for launch in _launches(attempts):
-        header = launch[0].header
-        if header.resumed and runs:
-            namesakes = [run for run in runs if run.header.run_name == header.run_name]
-            run = (namesakes or runs)[-1]
+        if run := _resumed_by(launch[0].header, runs):
             runs.remove(run)
         else:
             run = Run()
         run.launches.append(launch)
         runs.append(run)
     return runs
+
+
+def _resumed_by(header: Header, runs: list[Run]) -> Run | None:
+    if not header.resumed or not runs:
+        return None
+    if namesakes := [run for run in runs if run.header.run_name == header.run_name]:
+        return namesakes[-1]
+    # Unnamed jobs get a new name at each start. But two that start from one checkpoint are two experiments.
+    return None if 0 < header.first_step <= runs[-1].header.first_step else runs[-1]
 
 
 def _launches(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:

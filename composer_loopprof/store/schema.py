@@ -63,6 +63,7 @@ class Header(Struct, kw_only=True):
     resumed: bool
     machine: dict[str, Any]
     span_cost_s: float
+    first_step: int = 0
     pid_space: int = 0  # containers may share a node's name, and not see each other's processes
 
 

@@ -95,3 +95,8 @@ def test_bad_input_is_one_line(loopprof, arguments):
     write_run("a", steps=10)
     status, out, err = loopprof("compare", *arguments)
     assert (status, out, len(err.splitlines())) == (2, "", 1)
+
+
+def test_a_longer_run_with_the_same_steps_is_pointed_out(compared):
+    _, result = compared(add("Callback0", 5, [50, 150]))
+    assert any("As a whole, B takes +10" in warning for warning in result["warnings"])

@@ -54,6 +54,12 @@ def test_one_cause_gives_one_finding(plant, kind, subject, seconds):
     assert finding["rank"] is None and finding["evidence"] and finding["advice"]
 
 
+@pytest.mark.parametrize("traced", [(), range(100, 1000, 100)])
+def test_memory_that_cycles_keep_is_no_leak(traced):
+    found = findings_of(add("rss_gb", np.arange(1000) // 100 * 0.1), steps=1000, traced=traced)
+    assert named(found) == ([] if traced else [("memory_growth", "process memory")])
+
+
 def test_several_causes_come_largest_first():
     plant = together(add("data", 0.02), add("Callback0", 0.05), add("Callback1", 0.01))
     assert [subject for _, subject in named(findings_of(plant))] == ["Callback0", "data", "Callback1"]

@@ -90,6 +90,11 @@ def test_a_misspelt_stream_says_why(warned):
     assert "trace_streams names trian, and this call ran train" in warned[0]
 
 
+def test_ranks_that_the_job_lacks_say_why(warned):
+    trainer(Profiler(ranks=[1])).fit()
+    assert warned == ["loopprof: no rank traces: this job has none of the ranks 1."]
+
+
 def test_an_evaluation_inside_a_cycle_stays_out_of_its_steps():
     batches = loader(2, on=lambda _: torch.ones(1).erfinv())
     trainer(Profiler(), eval_dataloader=batches, eval_interval="2ba").fit()

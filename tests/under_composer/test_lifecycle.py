@@ -60,6 +60,16 @@ def test_resume_in_mid_epoch(clock, resume, sized, warned):
     assert load("run").to_dict()["run"]["attempts"] == 2
 
 
+def test_two_experiments_from_one_checkpoint_are_two_runs():
+    def job(name, **arguments):
+        trainer(Profiler(folder="run", trace_streams=[]), run_name=name, **arguments).fit()
+
+    job("first", save_folder="saved", max_duration="3ba")
+    for name in ("continued", "variant"):
+        job(name, load_path="saved/latest-rank0.pt", max_duration="6ba")
+    assert (train_stream(run=1)["steps"], train_stream(run=2)["steps"]) == (6, 3)
+
+
 def test_second_fit_then_eval():
     job = trainer(Profiler(SHORT), 8, max_duration="4ba", eval_dataloader=loader(4), eval_interval=0)
     job.fit()

@@ -5,7 +5,7 @@ import logging
 import shlex
 
 import pytest
-from composer import Algorithm, Callback, Evaluator, Event
+from composer import Algorithm, Callback, DataSpec, Evaluator, Event
 from composer.loggers import InMemoryLogger
 from pytest import approx
 
@@ -204,3 +204,18 @@ def test_names_stay_text_in_the_terminal_and_in_csv(loopprof):
     assert all(name in text for name in names[:3]) and "\x1b" not in text
     rows = csv.DictReader(io.StringIO(loopprof("report", "run", "--format", "csv")[1]))
     assert {row["name"] for row in rows if row["kind"] == "marker"} == {"'=1+1", *names[1:3], r"\x1b[2Jgone"}
+
+
+@pytest.mark.parametrize("kind", ["batch_transforms", "microbatch_transforms"])
+def test_a_data_specs_transforms_are_data(clock, kind):
+    spec = DataSpec(loader(20), **{kind: lambda batch: clock.advance(100) or batch})
+    trainer(untraced(), train_dataloader=spec, max_duration="2ep").fit()
+    report = load("run").to_dict()
+    assert totals(report["streams"]["train"]) == approx({"data": 4000}, rel=0.01)
+    assert "DataSpec's transforms" in report["findings"][0]["advice"]
+
+
+def test_an_evaluator_labelled_train_has_its_own_stream():
+    trainer(untraced(), eval_dataloader=Evaluator(label="train", dataloader=loader(2))).fit()
+    streams = load("run").to_dict()["streams"]
+    assert {name: stream["steps"] for name, stream in streams.items()} == {"train": 6, "train_eval": 2}

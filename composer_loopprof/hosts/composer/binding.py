@@ -88,6 +88,7 @@ class Binding:
                 "composer",
                 state.run_name,
                 resumed=int(state.timestamp.batch) > 0,
+                first_step=int(state.timestamp.batch),
                 device=torch.device("cuda" if state.device.name == "gpu" else "cpu"),
                 timestamp=lambda: state.timestamp,
                 upload=functools.partial(upload, trainer.logger, state),

@@ -73,6 +73,7 @@ class Loop:
         }
         self._after_fetch, self._after_update = self._gap("the fetch"), self._gap("the optimizer")
         self._replay = recorder.accounts.get("gap", "replaying batches")
+        self._stack, self._timed_spec = stack, None
         self._hook(stack)
 
     def _gap(self, after: str) -> Account:
@@ -129,7 +130,7 @@ class Loop:
         if name in _PASS_STARTS:
             self._open_pass(_PASS_STARTS[name])
         elif name == "fit_start":
-            self.call.name_first_stream(self._state.dataloader_label, loader_facts(self._state.dataloader))
+            self.call.name_first_stream(self._state.dataloader_label, self._loader_facts("train"))
         elif name == "fit_end":
             self._close_pass("train")
         self._events_running += 1
@@ -165,11 +166,23 @@ class Loop:
         if mode == "train":
             epoch, view, first_step = int(state.timestamp.epoch), state, int(state.timestamp.batch)
         else:
+            label = "train_eval" if label == "train" else label
             epoch, view, first_step = self._recorder.pass_counts[label], _StreamState(state, mode), 0
             self._recorder.pass_counts[label] += 1
-        self._passes[mode] = self.call.open_pass(
-            label, epoch, view, loader_facts(state.dataloader), first_step
-        )
+        self._passes[mode] = self.call.open_pass(label, epoch, view, self._loader_facts(mode), first_step)
+
+    def _loader_facts(self, mode: str) -> dict[str, Any]:
+        facts = loader_facts(self._state.dataloader)
+        spec = self._trainer._train_data_spec
+        if mode == "train" and spec is not None:
+            if spec.batch_transforms != spec._default_transforms:
+                facts["transforms"] = True
+            if spec.microbatch_transforms != spec._default_transforms:
+                facts["transforms"] = True
+                if spec is not self._timed_spec:  # known only once fit() has looked at its arguments
+                    self._timed_spec = spec
+                    shadow(self._stack, spec, "microbatch_transforms", timed, self._timeline, PHASE["data"])
+        return facts
 
     def _close_pass(self, mode: str, unless_running: bool = False) -> None:
         stream = self._passes.get(mode)
