@@ -270,4 +270,7 @@ def _print_closing_words(recorder: Recorder, call: Call, saved_cycles: int) -> N
         name: (call.steps[name], [time / 1e9 for time in totals]) for name, totals in call.totals.items()
     }
     traces = attempt.shown(recorder.exporter.trace_folder)
-    print(closing_words(streams, findings, saved_cycles, attempt.shown_folder, traces), flush=True)
+    world_size = attempt.header.world_size
+    print(
+        closing_words(streams, findings, saved_cycles, attempt.shown_folder, traces, world_size), flush=True
+    )

@@ -46,6 +46,8 @@ class Lightning(Adapter):
         "fit_loop.epoch_loop.val_loop._combined_loader",
         "fit_loop.epoch_loop.val_loop.on_run_end",
         "predict_loop._predict_step",
+        "_logger_connector.update_eval_epoch_metrics",
+        "_logger_connector.on_epoch_end",
     )
 
     def attach(self, stack: ExitStack) -> None:
@@ -74,6 +76,8 @@ class Lightning(Adapter):
         trainer, fit_loop = self.host, self.host.fit_loop
         self.time(fit_loop, "setup_data", "data")
         self.time(fit_loop.epoch_loop, "on_run_start", "data")  # both start the loader's workers
+        for computes_and_syncs in ("update_eval_epoch_metrics", "on_epoch_end"):
+            self.time(trainer._logger_connector, computes_and_syncs, "metrics")
         self.shadow(fit_loop, "advance", self._epoch)
         self.shadow(fit_loop.epoch_loop, "advance", self._batch)
         self.shadow(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
@@ -179,9 +183,13 @@ class Lightning(Adapter):
 
     def _evaluation_starts(self, run: Callable[[], Any]) -> Any:
         result = run()
-        if self.lap:
-            self.lap.begin_fetch()
+        self._begin_next_step()
         return result
+
+    def _begin_next_step(self) -> None:
+        """Only the fetch that Lightning reports is `data`: an epoch's metrics follow its last batch."""
+        if self.lap and not self.lap.is_used_up:
+            self.lap.begin_step()
 
     def _evaluation_step(self, loop: Any, run: Callable[..., Any], /, *args: Any) -> Any:
         if self.lap and (index := args[2]) != self._loader_index:  # a loader of unknown length has ended
@@ -194,8 +202,7 @@ class Lightning(Adapter):
         self.lap.end_batch()
         if self.lap.is_used_up and self._loader_index + 1 < self._loader_count:
             self._open_loader(loop, self._loader_index + 1)
-        if self.lap:
-            self.lap.begin_fetch()
+        self._begin_next_step()
         return result
 
     def _evaluation_ends(self, run: Callable[[], Any]) -> Any:

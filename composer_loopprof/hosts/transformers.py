@@ -25,6 +25,7 @@ class Transformers(Adapter):
         "_prepare_inputs",
         "compute_loss",
         "accelerator.backward",
+        "accelerator.gather",
         "accelerator.clip_grad_norm_",
         "evaluation_loop",
         "prediction_step",
@@ -34,12 +35,13 @@ class Transformers(Adapter):
     def hook(self, method: str) -> None:
         trainer = self.host
         self._callbacks = _Callbacks(self.driver.recorder, trainer.callback_handler, "callbacks")
-        self._is_loader_empty = False
+        self._is_loader_empty = self._is_fetching = False
         self._training: Lap | None = None
         if method != "train":
             self.start(None, device=trainer.args.device)
         self.shadow(trainer.callback_handler, "call_event", self._call_event)
         self.shadow(trainer, "get_batch_samples", self._fetch)
+        self.shadow(trainer.accelerator, "gather", self._gather)
         self.shadow(trainer, "evaluation_loop", self._evaluation)
         self.shadow(trainer, "prediction_step", self._prediction_step)
         self.time(trainer, "_prepare_inputs", "to_device")
@@ -96,13 +98,23 @@ class Transformers(Adapter):
             return fetch(*args, **kwargs)
         lap.end_batch()  # only now, because evaluation and saving follow on_step_end
         lap.begin_fetch()
-        fetched = fetch(*args, **kwargs)
+        self._is_fetching = True
+        try:
+            fetched = fetch(*args, **kwargs)
+        finally:
+            self._is_fetching = False
         if fetched[0]:
             lap.begin_step()
         else:  # the Trainer goes on asking a loader of unknown length, up to max_steps times
             self._is_loader_empty = True
             lap.end_batches()
         return fetched
+
+    def _gather(self, gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The fetch may end by summing the ranks' label counts. Waiting for a rank is no data wait."""
+        if self._is_fetching and self.lap and self.is_recording:
+            self.lap.switch(None)
+        return gather(*args, **kwargs)
 
     def _evaluation(self, run: Callable[..., Any], /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         with self.inner_laps():

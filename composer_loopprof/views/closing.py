@@ -14,6 +14,7 @@ def closing_words(
     saved_cycles: int,
     folder: str,
     trace_folder: str,
+    world_size: int,
 ) -> str:
     """`streams` holds each stream's steps and its seconds by phase."""
     lines = ["", "Where the time went"]
@@ -34,6 +35,11 @@ def closing_words(
         lines += table(["phase", "total", "share", "per step", ""], rows, left=(0, 4))
     if findings:
         lines += ["", *findings_section(findings[:3])]
+    if world_size > 1:
+        alone = (
+            f"This is rank 0 of {world_size:,}, which may wait for another. The full report compares them."
+        )
+        lines += ["", *paragraph(alone)]
     logdir = folder if trace_folder.startswith(folder) or not saved_cycles else trace_folder
     lines += [
         "",

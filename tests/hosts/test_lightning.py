@@ -1,6 +1,7 @@
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.profilers import SimpleProfiler
+from torchmetrics import MeanMetric
 
 from composer_loopprof import Profiler, load
 
@@ -91,3 +92,22 @@ def test_a_resumed_run_continues_the_first(profiler, clock):
     job.host.fit(job.module, loader(), ckpt_path="saved/last.ckpt")
     train = load("run").to_dict()["streams"]["train"]
     assert train["steps"] == 12
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_computing_an_epochs_metrics_is_no_data_wait(profiler, plant, clock, sized):
+    job = attached(profiler, on := plant(eval_data=100))
+
+    class SlowMean(MeanMetric):
+        def compute(self):
+            clock.advance(1000)
+            return super().compute()
+
+    class Logs(type(job.module)):
+        def validation_step(self, batch, batch_idx):
+            self.mean.update(batch[1])
+            self.log("mean", self.mean)
+
+    job.module.__class__, job.module.mean = Logs, SlowMean()
+    job.host.fit(job.module, loader(), loader(2, on, "eval data", sized))
+    assert phases(profiler, "val") == {"data": 200, "metrics": 1000}

@@ -1,7 +1,9 @@
 """Two real gloo ranks on loopback."""
 
+import io
 import json
 from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,17 @@ def test_the_collectives_are_the_same_with_and_without_the_profiler(two_ranks):
     for rank in (0, 1):
         calls = read_json(two_ranks / f"calls-True-{rank}")
         assert calls == read_json(two_ranks / f"calls-False-{rank}") and calls[-1] > 12
+
+
+def closing_job():
+    with redirect_stdout(printed := io.StringIO()):
+        job_with([0, 1], [])
+    Path(f"printed{dist.get_rank()}").write_text(printed.getvalue())
+
+
+def test_rank_0_alone_prints_the_closing_table_and_says_so():
+    forked.run(closing_job, world_size=2)
+    assert "This is rank 0 of 2" in Path("printed0").read_text() and Path("printed1").read_text() == ""
 
 
 def test_both_ranks_are_in_the_distributed_view(two_ranks):

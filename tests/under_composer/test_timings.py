@@ -8,9 +8,10 @@ import pytest
 from composer import Algorithm, Callback, DataSpec, Evaluator, Event
 from composer.loggers import InMemoryLogger
 from pytest import approx
+from torch.utils.data import DataLoader, DistributedSampler
 
 from composer_loopprof import Profiler, ProfilerAction, load
-from tests.support.composer_job import At, loader, trainer
+from tests.support.composer_job import At, Samples, loader, trainer
 
 DELAYS = {"data": 100, "forward": 200, "loss": 300, "backward": 400, "optimizer": 500, "a": 600, "b": 700}
 
@@ -213,6 +214,16 @@ def test_a_data_specs_transforms_are_data(clock, kind):
     report = load("run").to_dict()
     assert totals(report["streams"]["train"]) == approx({"data": 4000}, rel=0.01)
     assert "DataSpec's transforms" in report["findings"][0]["advice"]
+
+
+def test_the_trainers_collectives_are_no_data_wait(clock, monkeypatch):
+    monkeypatch.setattr("composer.utils.dist.all_reduce", lambda *_, **__: clock.advance(100))
+    sampler = DistributedSampler(samples := Samples(3), num_replicas=1, rank=0)
+    job = trainer(profiler := untraced(), eval_dataloader=DataLoader(samples, sampler=sampler))
+    job.fit()
+    job.predict(loader(2))
+    for stream in profiler.summary().to_dict()["streams"].values():
+        assert list(totals(stream)) == ["other"]
 
 
 def test_an_evaluator_labelled_train_has_its_own_stream():

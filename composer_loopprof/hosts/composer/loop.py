@@ -89,6 +89,7 @@ class Loop:
         shadow(stack, trainer, "_eval_train_metrics", timed, timeline, PHASE["metrics"])
         shadow(stack, trainer, "_compute_and_log_metrics", self._compute_metrics)
         shadow(stack, state.device, "batch_to_device", timed, timeline, PHASE["to_device"])
+        shadow(stack, state.device, "tensor_to_device", self._prepare_collective)
         for logger in trainer.logger.destinations:
             if type(logger).log_metrics is not LoggerDestination.log_metrics:
                 account = self._recorder.accounts.get(
@@ -251,6 +252,13 @@ class Loop:
         self._markers.finish_event("event/dataloader")
         self.call.end_step(stream, has_batch=False)
         self.call.end_batches(stream)
+
+    def _prepare_collective(self, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Evaluation sums the ranks' samples between a batch's transforms and its first event."""
+        span, timeline = self._span, self._timeline
+        if span is timeline.top and span.account is PHASE["data"] and timeline.thread == get_ident():
+            self._switch(self._after_fetch)
+        return move(*args, **kwargs)
 
     def _optimizer_starts(self, *_: object) -> None:
         if not is_dynamo_compiling() and not self._events_running:
