@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
@@ -246,6 +246,17 @@ class Profiler:
             self._recorder.faults.warn(
                 "binding", "nothing is timed: pass the profiler as Trainer(profiler=...)."
             )
+
+    if not TYPE_CHECKING:  # a type checker would take any misspelt name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            message = f"'Profiler' object has no attribute {name!r}"
+            if name in ("profile", "setup", "run_event") or name.startswith("on_"):
+                message += (
+                    ". It is no callback, and only Composer's Trainer takes it as `profiler=`. "
+                    "On any other trainer, call profiler.attach(trainer)"
+                )
+            raise AttributeError(message)
 
     def __deepcopy__(self, memo: object) -> "Profiler":
         return self  # a Composer model leads here through its logger, and algorithms copy models

@@ -65,3 +65,16 @@ def test_a_composer_trainer_that_has_a_profiler(profiler):
     trainer = job_of("composer")(nothing, profiler=profiler).host
     with pytest.raises(ValueError, match=r"Trainer\(profiler=...\)"):
         profiler.attach(trainer)
+
+
+@pytest.mark.parametrize(
+    "misplace",
+    [
+        lambda profiler: job_of("lightning")(nothing, profiler=profiler).run(),
+        lambda profiler: job_of("lightning")(nothing, callbacks=[profiler]).run(),
+        lambda profiler: (job := job_of("transformers")(nothing)).host.add_callback(profiler) or job.run(),
+    ],
+)
+def test_a_profiler_in_the_wrong_argument_says_where_it_goes(profiler, misplace):
+    with pytest.raises(AttributeError, match=r"profiler\.attach\(trainer\)"):
+        misplace(profiler)
