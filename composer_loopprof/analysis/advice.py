@@ -48,6 +48,8 @@ def for_input(stream: Stream, wait_s: float, rest_s: float) -> str:
     text = _for_loader(stream, wait_s, rest_s)
     if stream.loader.get("transforms"):
         text += " The DataSpec's transforms count too, and workers do not run them: move them to the dataset."
+    if stream.loader.get("dispatched"):
+        text += " Rank 0 reads for all ranks: try accelerator_config={'dispatch_batches': False}."
     return text
 
 

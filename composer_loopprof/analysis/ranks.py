@@ -79,9 +79,10 @@ class Peers:
         """By phase, the seconds by which each rank's own work took longer than the middle rank's."""
         # Composer's collectives are all between its events. Without a timed backward, DDP's are in `other`.
         other_waits = self.stream.record.header.host == "composer" or not self.seconds["backward"].any()
+        set_aside = {"backward": True, "other": other_waits, "data": self.stream.loader.get("dispatched")}
         lateness, so_far = {}, np.zeros(self.is_present.shape, np.float32)
         for phase, seconds in self.seconds.items():
-            if phase == "backward" or (phase == "other" and other_waits) or not seconds.any():
+            if set_aside.get(phase) or not seconds.any():
                 continue
             excess = np.where(self.is_present, seconds - self.level(phase), 0)
             if phase not in _NEVER_WAITS:

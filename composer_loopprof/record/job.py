@@ -100,6 +100,8 @@ def loader_facts(loader: object) -> dict[str, Any]:
         with suppress(Exception):
             if isinstance(value := getattr(loader, name), int):
                 facts[name] = value
+    if type(loader).__name__ == "DataLoaderDispatcher" and placement()["world_size"] > 1:  # Accelerate's
+        facts["dispatched"] = True
     return facts
 
 

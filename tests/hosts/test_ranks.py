@@ -28,9 +28,9 @@ def lightning_job(on):
     return job
 
 
-def transformers_job(on):
+def transformers_job(on, **options):
     """A loss that takes the count of labels makes the Trainer gather that count with each batch."""
-    options = {"average_tokens_across_devices": True, "ddp_backend": "gloo", "eval_strategy": "no"}
+    options |= {"average_tokens_across_devices": True, "ddp_backend": "gloo", "eval_strategy": "no"}
     job = job_of("transformers")(on, num_train_epochs=1, **options)
     job.host.train_dataset = type(job.host.train_dataset)(EPOCHS * parts.BATCHES, on)
     job.host.compute_loss_func = lambda outputs, labels, **_: (outputs["logits"] - labels).square().mean()
@@ -38,19 +38,29 @@ def transformers_job(on):
     return job
 
 
-JOBS = [(make, place) for make in (lightning_job, transformers_job) for place in ("data", "callback")]
+def dispatching_job(on):
+    """Of a dataset with no length, rank 0 reads all batches and the others wait to be sent theirs."""
+    job = transformers_job(on, max_steps=EPOCHS * parts.BATCHES // 2)
+    job.host.train_dataset = parts.Endless(job.host.train_dataset)
+    return job
 
 
-def delay_on_rank_1(*wanted):
-    return lambda place: time.sleep(DELAY_S) if place in wanted and dist.get_rank() == 1 else None
+JOBS = [
+    *((make, place, 1) for make in (lightning_job, transformers_job) for place in ("data", "callback")),
+    (dispatching_job, "callback", 0),
+]
+
+
+def delay_on(rank, *wanted):
+    return lambda place: time.sleep(DELAY_S) if place in wanted and dist.get_rank() == rank else None
 
 
 def all_jobs():
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
     )  # only read: the ranks have met through a file
-    for make, place in JOBS:
-        job = make(delay_on_rank_1(place, f"eval {place}"))
+    for make, place, rank in JOBS:
+        job = make(delay_on(rank, place, f"eval {place}"))
         job.attach(Profiler(folder=f"{make.__name__}-{place}", torch_prof=False, trace_streams=[]))
         job.run()
 
@@ -63,11 +73,11 @@ def runs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("make", "place"), JOBS)
-def test_the_late_rank_is_named_and_waiting_for_it_is_no_data_wait(runs, make, place):
+@pytest.mark.parametrize(("make", "place", "rank"), JOBS)
+def test_the_late_rank_is_named_and_waiting_for_it_is_no_data_wait(runs, make, place, rank):
     report = load(runs / f"{make.__name__}-{place}").to_dict()
     found = [(f["kind"], f["rank"], f["subject"]) for f in report["findings"] if f["stream"] == "train"]
-    assert found[0] == ("straggler", 1, "callbacks" if place == "callback" else place)
+    assert found[0] == ("straggler", rank, "callbacks" if place == "callback" else place)
     assert [one for one in found[1:] if one[0] in ("straggler", "input_bound")] == []
     for stream in report["streams"].values():
         assert stream["phases"]["data"]["total_s"] < stream["steps"] * DELAY_S / 2
