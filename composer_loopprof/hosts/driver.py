@@ -73,6 +73,10 @@ class Lap:
     def is_used_up(self) -> bool:
         return self._first_batch + self.stream.steps == self.dataloader_len
 
+    @property
+    def is_fetching(self) -> bool:
+        return self._span is not None and self._span.account is DATA
+
     def switch(self, account: Account | None) -> None:
         """Ends the stretch that the last switch began, and begins another."""
         if self._span is not None:

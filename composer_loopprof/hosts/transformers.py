@@ -35,7 +35,7 @@ class Transformers(Adapter):
     def hook(self, method: str) -> None:
         trainer = self.host
         self._callbacks = _Callbacks(self.driver.recorder, trainer.callback_handler, "callbacks")
-        self._is_loader_empty = self._is_fetching = False
+        self._is_loader_empty = False
         self._training: Lap | None = None
         if method != "train":
             self.start(None, device=trainer.args.device)
@@ -98,11 +98,7 @@ class Transformers(Adapter):
             return fetch(*args, **kwargs)
         lap.end_batch()  # only now, because evaluation and saving follow on_step_end
         lap.begin_fetch()
-        self._is_fetching = True
-        try:
-            fetched = fetch(*args, **kwargs)
-        finally:
-            self._is_fetching = False
+        fetched = fetch(*args, **kwargs)
         if fetched[0]:
             lap.begin_step()
         else:  # the Trainer goes on asking a loader of unknown length, up to max_steps times
@@ -112,8 +108,8 @@ class Transformers(Adapter):
 
     def _gather(self, gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The fetch may end by summing the ranks' label counts. Waiting for a rank is no data wait."""
-        if self._is_fetching and self.lap and self.is_recording:
-            self.lap.switch(None)
+        if (lap := self.lap) and lap is self._training and lap.is_fetching and self.is_recording:
+            lap.switch(None)
         return gather(*args, **kwargs)
 
     def _evaluation(self, run: Callable[..., Any], /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
