@@ -104,7 +104,8 @@ def slow_eval(delay, size):
 
 
 def stalls(delay, size):
-    upload = Upload("batch_end", lambda state: int(state.timestamp.batch) % 10 == 8 and delay(5 * size))
+    # The first comes after a fifth of the 40 steps. Before that, noise could join it to the start-up.
+    upload = Upload("batch_end", lambda state: int(state.timestamp.batch) % 10 == 9 and delay(5 * size))
     return "Upload at batch_end", {"callbacks": [upload]}
 
 
