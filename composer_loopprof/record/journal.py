@@ -1,43 +1,24 @@
-"""Rows on their way to the run record. The training thread appends; a background thread encodes."""
+"""Rows on their way to the run record. The training thread appends; a background thread writes."""
 
-import heapq
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterator
-from itertools import chain
+from collections import deque
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..faults import Faults
 from ..store.attempt import Attempt
-from ..store.schema import (
-    BETWEEN_STEPS,
-    CALL,
-    COUNTERS,
-    DEVICE,
-    ROW,
-    SAMPLE,
-    TRACED,
-    AccountInfo,
-    Chunk,
-    SlowStep,
-    StreamInfo,
-    pack,
-)
+from ..store.schema import COUNTERS, DEVICE, SAMPLE, AccountInfo, Chunk, StreamInfo, pack
 from ..words import storable
 from . import clock
 from .accounts import Accounts
+from .packing import PackedRow, pack_row, tables
+from .slowest import SlowestSteps
 from .system import Counters
 from .timeline import Row
 
 FLUSH_EVERY_S = 1.0
 MAX_UNWRITTEN_ROWS = 200_000
-# An account with more calls in one step keeps its extremes and this many groups of the rest.
-CALL_GROUPS = 8
-SLOW_STEPS = 10
-MAX_SLOW_STEP_SPANS = 500
-_SMALL_ROW = 64
 _COUNTER_IDS = {counter: index for index, counter in enumerate(COUNTERS)}
 
 T = TypeVar("T")
@@ -50,11 +31,11 @@ class Journal:
         self.row_count = 0
         self.streams: list[StreamInfo] = []
         self.device_rows: deque[tuple[int, list[float]]] = deque()
-        self._rows: deque[Row] = deque()
+        self._rows: deque[PackedRow] = deque()
         self._samples: deque[tuple[float, int, float]] = deque()
         self._expected: set[tuple[int, int]] = set()
         self._newly_expected: deque[tuple[int, int]] = deque()
-        self._slowest: dict[tuple[int, int], list[float]] = defaultdict(list)
+        self._slowest = SlowestSteps()
         self._written_rows = self._written_accounts = self._written_streams = 0
         self._lock = threading.RLock()
 
@@ -78,9 +59,11 @@ class Journal:
         if len(self._rows) >= MAX_UNWRITTEN_ROWS:
             self._faults.storage(self._attempt.shown_folder, "it does not keep up")
             return -1
-        self._rows.append(row)
-        self.row_count += 1
-        return self.row_count - 1
+        position = self.row_count
+        self._slowest.offer(row, position)  # first, so that the writer never finds the row without it
+        self._rows.append(pack_row(row))
+        self.row_count = position + 1
+        return position
 
     def add_counters(self, counters: Counters) -> None:
         time = (clock.now() - self.origin) / 1e9
@@ -99,8 +82,8 @@ class Journal:
     def _take_chunk(self) -> Chunk:
         device, expected = _drain(self.device_rows), _drain(self._newly_expected)
         rows = _drain(self._rows)
-        row_table, call_table = self._tables(rows)
-        slow_steps = list(self._slow_steps(rows, row_table))
+        row_table, call_table = tables(rows, self.origin)
+        slow_steps = list(self._slowest.trees(range(self._written_rows, self._written_rows + len(rows))))
         # Names last, so that all that the rows refer to is among them.
         accounts, streams = (
             self._accounts.all[self._written_accounts :],
@@ -121,66 +104,6 @@ class Journal:
             expected=expected,
         )
 
-    def _tables(self, rows: list[Row]) -> tuple[np.ndarray, np.ndarray]:
-        flat: list[int] = []
-        sizes = []
-        for row in rows:
-            before = len(flat)
-            if len(row.spans) > _SMALL_ROW:
-                flat.extend(chain.from_iterable(_grouped_calls(row)))
-            else:
-                for span in row.spans:
-                    if span.account.has_row:
-                        flat += (span.account.id, 1, span.own)
-            sizes.append((len(flat) - before) // 3)
-        calls = np.empty(len(flat) // 3, CALL)
-        calls["account"], calls["count"], nanoseconds = _integers(flat, len(flat)).reshape(-1, 3).T
-        calls["seconds"] = nanoseconds / 1e9
-
-        table = np.empty(len(rows), ROW)
-        table["stream"] = [row.stream for row in rows]
-        table["flags"] = [row.flags for row in rows]
-        table["spans"] = [len(row.spans) for row in rows]
-        table["calls"] = sizes
-        table["epoch"] = [row.epoch for row in rows]
-        table["step"] = [row.step for row in rows]
-        table["start"] = (_integers([row.start for row in rows], len(rows)) - self.origin) / 1e9
-        phases = _integers(chain.from_iterable(row.phases for row in rows), table["phases"].size)
-        table["phases"] = phases.reshape(table["phases"].shape) / 1e9
-        return table, calls
-
-    def _slow_steps(self, rows: list[Row], table: np.ndarray) -> Iterator[SlowStep]:
-        """Those that are now among their stream's slowest. Traced steps compete among themselves."""
-        lengths = np.where(table["flags"] & BETWEEN_STEPS, 0, table["phases"].sum(axis=1))
-        for index in np.argsort(-lengths)[: 10 * SLOW_STEPS].tolist():
-            row = rows[index]
-            slowest = self._slowest[row.stream, row.flags & TRACED]
-            # The margin keeps a run that slows down steadily from writing every step.
-            if not lengths[index] or (len(slowest) == SLOW_STEPS and lengths[index] <= 1.02 * slowest[0]):
-                continue
-            (heapq.heappush if len(slowest) < SLOW_STEPS else heapq.heapreplace)(slowest, lengths[index])
-            spans = heapq.nlargest(MAX_SLOW_STEP_SPANS, row.spans, key=lambda span: span.end - span.start)
-            tree = [(s.account.id, (s.start - row.start) / 1e9, (s.end - s.start) / 1e9) for s in spans]
-            yield SlowStep(self._written_rows + index, sorted(tree, key=lambda span: (span[1], -span[2])))
-
-
-def _integers(values: Any, count: int) -> np.ndarray:
-    return np.fromiter(values, np.int64, count)
-
 
 def _drain(queue: deque[T]) -> list[T]:
     return [queue.popleft() for _ in range(len(queue))]
-
-
-def _grouped_calls(row: Row) -> Iterator[tuple[int, int, int]]:
-    by_account = defaultdict(list)
-    for span in row.spans:
-        if span.account.has_row:
-            by_account[span.account.id].append(span.own)
-    for account, times in by_account.items():
-        times.sort()
-        middle, size = times[1:-1], len(times) // CALL_GROUPS + 1
-        groups = [times[:1], *(middle[at : at + size] for at in range(0, len(middle), size)), times[1:][-1:]]
-        yield from ((account, len(group), sum(group)) for group in groups if group)
-    for account, (calls, time) in dict(row.overflow or {}).items():
-        yield account, calls, time
