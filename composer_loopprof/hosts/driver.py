@@ -27,7 +27,7 @@ class Driver:
         self, host: str, *, trains: bool = True, resumed: bool = False, device: Any = None
     ) -> AbstractContextManager[Call | None]:
         """Inside another recording, it joins that one."""
-        self._job = self._job or Job(host, resumed=resumed)
+        self._job = self._job or Job(host, resumed=bool(resumed))
         if self.recorder.call is None:
             self._job.device = device
         return self.recorder.recording(self._job, traces_every_stream=not trains)
@@ -53,6 +53,8 @@ class Lap:
         self.dataloader_label = name
         self.dataloader_len = length_of(loader) if length is None else length
         self.call, self._timeline = call, call.timeline
+        # A host's restored state may hold NumPy's numbers, which the files cannot.
+        epoch, first_step, first_batch = int(epoch), int(first_step), int(first_batch)
         self._first_step, self._first_batch = first_step, first_batch
         self._span: Span | None = None
         self._batches_without_update = 0

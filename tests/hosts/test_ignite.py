@@ -2,6 +2,7 @@ import csv
 import functools
 import io
 
+import numpy as np
 import pytest
 from ignite.engine import DeterministicEngine, Engine, EventEnum, Events
 from ignite.handlers import Checkpoint
@@ -253,3 +254,12 @@ def test_a_later_attach_replaces_the_earlier(profiler, engine):
     with later.attach(engine):
         engine.run(range(2))
     assert (streams(profiler), steps(later), "run" in vars(engine)) == ({}, {"train": 2}, False)
+
+
+def test_a_restored_state_may_hold_numpys_numbers(profiler, engine, warned):
+    engine.load_state_dict({"iteration": np.int64(6), "max_epochs": 2, "epoch_length": 6})
+    engine.run(range(6))
+
+    assert not warned
+    slowest = streams(profiler)["train"]["slowest_steps"]
+    assert slowest and {step["step"] for step in slowest} <= set(range(6, 12))
