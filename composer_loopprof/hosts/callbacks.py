@@ -8,6 +8,9 @@ from typing import Any
 from ..record.accounts import Account
 from ..record.recorder import Recorder
 
+_UNKNOWN = object()
+_UNPLANNED = (_UNKNOWN, None, None)
+
 
 def is_own(instance: Any, hook: str, packages: tuple[str, ...], bases: tuple[str, ...]) -> bool:
     """Whether there is such a hook, and it is not the empty one of a base class in the host's package."""
@@ -103,16 +106,22 @@ class Dispatch:
     def each(self, members: Any) -> Iterator[Any]:
         event, timeline = self._event, self._timeline
         plans = self._plans[event]
-        for member in members:
-            given, account, _ = plans.get(id(member)) or self._learn(member, members, event)
-            if account is None:
+        span = None
+        try:
+            for member in members:
+                given, account, _ = plans.get(id(member)) or _UNPLANNED
+                if span is not None and account is not None:
+                    span = timeline.switch(span, account)
+                else:
+                    if span is not None:
+                        timeline.leave(span)
+                    if given is _UNKNOWN:
+                        given, account, _ = self._learn(member, members, event)
+                    span = None if account is None else timeline.enter(account)
                 yield given
-            else:
-                span = timeline.enter(account)
-                try:
-                    yield given
-                finally:
-                    timeline.leave(span)
+        finally:
+            if span is not None:
+                timeline.leave(span)
 
     def _learn(self, member: Any, members: Any, event: Any) -> tuple[Any, Account | None, Any]:
         with self._recorder.faults.guard("timing a callback"):

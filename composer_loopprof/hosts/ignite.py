@@ -73,27 +73,29 @@ class Ignite(Adapter):
                 for account in self._handlers.accounts():
                     self.call.expect(str(self.stream), account)
 
-    def _fire(self, fire: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        event = args[0] if args else kwargs["event_name"]
-        name = getattr(event, "_name_", event)
+    def _fire(self, fire: Callable[..., Any], /, event_name: Any, *args: Any, **kwargs: Any) -> None:
+        name = getattr(event_name, "_name_", event_name)
         if not self._is_started:
             self._start(name)
         lap = self.lap
         if lap is None or self.timeline.thread != get_ident():
-            return fire(*args, **kwargs)
+            return fire(event_name, *args, **kwargs)
         if is_loops := not lap.events_running:
             if name not in _IN_A_STEP:
                 lap = self._between_steps(name) or lap
             elif lap.stream.step is None or name == "GET_BATCH_COMPLETED":
                 lap.begin_step()
-        if self.host._event_handlers.get(event):  # never indexed: a key for EXCEPTION_RAISED swallows errors
+        # Never indexed: a key for EXCEPTION_RAISED swallows errors.
+        if self.host._event_handlers.get(event_name):
             lap.events_running += 1
             try:
-                self._handlers.run(name, fire, args, kwargs)
+                self._handlers.run(name, fire, (event_name, *args), kwargs)
             finally:
                 lap.events_running -= 1
-        else:
-            fire(*args, **kwargs)
+        elif args or kwargs:
+            fire(event_name, *args, **kwargs)
+        else:  # most events, and a plain call costs half as much
+            fire(event_name)
         if is_loops:
             if name == "ITERATION_COMPLETED":
                 lap.call.end_step(lap.stream)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec import Struct
 
 from ..store.saver import Upload
 
@@ -23,8 +24,7 @@ _LAUNCH_VARIABLES = (
 )
 
 
-@dataclass
-class Timestamp:
+class Timestamp(Struct):
     epoch: int = 0
     batch: int = 0
     batch_in_epoch: int = 0

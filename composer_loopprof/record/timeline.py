@@ -47,8 +47,7 @@ class Row(Struct, gc=False, eq=False):
             overflow[span.account.id] = (calls + 1, time + span.own)
 
 
-def no_time() -> list[int]:
-    return [0] * len(PHASES)
+no_time = ([0] * len(PHASES)).copy
 
 
 class Watcher(Protocol):
@@ -102,6 +101,20 @@ class Timeline:
         if self.watchers:
             for watcher in self.watchers:
                 watcher.left(span)
+
+    def switch(self, span: Span, account: Account) -> Span:
+        """Leaves one span and enters the next. In the usual case, one reading of the clock serves both."""
+        spans = self.row.spans
+        if self.top is not span or self.watchers or len(spans) >= MAX_SPANS_PER_ROW:
+            self.leave(span)
+            return self.enter(account)
+        span.end = now = self.clock()
+        span.own += now - self.since
+        self.since = now
+        self.top = following = Span(account, now, span.parent, self.row.phases)
+        span.ledger[span.account.phase] += span.own
+        spans.append(span)
+        return following
 
     def leave_scope(self, root: Span, outer: Row) -> None:
         """Ends a step's or a pass's span with all that is still open inside it."""
