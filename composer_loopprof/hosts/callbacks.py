@@ -8,9 +8,6 @@ from typing import Any
 from ..record.accounts import Account
 from ..record.recorder import Recorder
 
-_UNKNOWN = object()
-_UNPLANNED = (_UNKNOWN, None, None)
-
 
 def is_own(instance: Any, hook: str, packages: tuple[str, ...], bases: tuple[str, ...]) -> bool:
     """Whether there is such a hook, and it is not the empty one of a base class in the host's package."""
@@ -109,15 +106,14 @@ class Dispatch:
         span = None
         try:
             for member in members:
-                given, account, _ = plans.get(id(member)) or _UNPLANNED
-                if span is not None and account is not None:
-                    span = timeline.switch(span, account)
-                else:
-                    if span is not None:
-                        timeline.leave(span)
-                    if given is _UNKNOWN:
-                        given, account, _ = self._learn(member, members, event)
-                    span = None if account is None else timeline.enter(account)
+                plan = plans.get(id(member))
+                # Neither planning nor an untimed member counts for the callback before.
+                if span is not None and (plan is None or plan[1] is None):
+                    timeline.leave(span)
+                    span = None
+                given, account, _ = plan or self._learn(member, members, event)
+                if account is not None:
+                    span = timeline.enter(account) if span is None else timeline.switch(span, account)
                 yield given
         finally:
             if span is not None:
