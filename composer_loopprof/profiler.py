@@ -15,10 +15,10 @@ from .hosts.attach import attach
 from .hosts.plain import PlainLoop
 from .hosts.seams import Handle
 from .record.accounts import PHASE
-from .record.call import Call
 from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
-from .schedule import ProfilerAction, Schedule, cyclic_schedule
+from .results import print_closing_table, summary_so_far
+from .schedule import DEFAULT_SCHEDULE, ProfilerAction, Schedule
 from .settings import (
     Settings,
     SystemSettings,
@@ -32,11 +32,7 @@ from .settings import (
 )
 from .store.names import CYCLE_FIELDS, RUN_FIELDS, Output, check_keep, check_local, check_template, is_url
 from .store.remote import check_url
-from .summary import Summary, summarize
-from .views.closing import closing_words
-
-# Reading the record back for its findings takes memory, which a long run's process must not be asked for.
-_MOST_ROWS_READ_AT_THE_END = 20_000
+from .summary import Summary
 
 T = TypeVar("T")
 
@@ -80,6 +76,7 @@ class Profiler:
         ranks: Sequence[int] | None = None,
         trace_streams: Sequence[str] | None = None,
         trace_on_slowdown: float | Mapping[str, float] | None = None,
+        quiet: bool = False,
     ) -> None:
         if not folder or not torch_prof_filename:
             raise ValueError(f"{'torch_prof_filename' if folder else 'folder'} cannot be empty")
@@ -119,7 +116,7 @@ class Profiler:
             outputs.append(Output("memory", trace_folder, name, remote_name, overwrite, keep))
 
         self._settings: Settings = Settings(
-            schedule=checked_schedule(cyclic_schedule() if schedule is None else schedule),
+            schedule=DEFAULT_SCHEDULE if schedule is None else checked_schedule(schedule),
             handlers=checked_handlers(trace_handlers),
             folder=os.fspath(folder),
             ranks=set_of("ranks", ranks, Integral, "rank numbers"),
@@ -130,8 +127,9 @@ class Profiler:
             ),
             outputs=tuple(outputs),
             slowdown=slowdown_settings(trace_on_slowdown),
+            quiet=bool(quiet),
         )
-        self._recorder: Recorder = Recorder(self._settings, _print_closing_words)
+        self._recorder: Recorder = Recorder(self._settings, print_closing_table)
         self._plain_loop: PlainLoop = PlainLoop(self._recorder, self)
         self._markers: dict[str, Marker] = self._recorder.markers
         self._engine_markers: dict[str, Any] = {}
@@ -194,7 +192,7 @@ class Profiler:
 
     def summary(self) -> Summary:
         """This rank's results so far. Print it, or take `to_dict()`."""
-        return _summary(self._recorder)
+        return summary_so_far(self._recorder)
 
     def attach(
         self, host: Any, stream: str | None = None, *, model: Any = None, optimizer: Any = None
@@ -263,25 +261,3 @@ class Profiler:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Profiler, ()  # in another process it is attached to nothing, so its markers do nothing
-
-
-def _summary(recorder: Recorder) -> Summary:
-    if recorder.attempt:
-        with recorder.faults.guard("the record writer"):
-            recorder.journal.flush()
-    return summarize(recorder.attempt)
-
-
-def _print_closing_words(recorder: Recorder, call: Call, saved_cycles: int) -> None:
-    attempt = recorder.attempt
-    assert attempt
-    is_small = recorder.journal.row_count <= _MOST_ROWS_READ_AT_THE_END and not attempt.header.resumed
-    findings = _summary(recorder).to_dict()["findings"] if is_small else []
-    streams = {
-        name: (call.steps[name], [time / 1e9 for time in totals]) for name, totals in call.totals.items()
-    }
-    traces = attempt.shown(recorder.exporter.trace_folder)
-    world_size = attempt.header.world_size
-    print(
-        closing_words(streams, findings, saved_cycles, attempt.shown_folder, traces, world_size), flush=True
-    )

@@ -63,6 +63,13 @@ def cyclic_schedule(
     return CyclicSchedule(skip_first, wait, warmup, active, repeat)
 
 
+class DefaultSchedule(CyclicSchedule):
+    """The schedule of a Profiler that is given none. Unlike any other, it is held to a budget."""
+
+
+DEFAULT_SCHEDULE = DefaultSchedule(skip_first=0, wait=0, warmup=1, active=4, repeat=1)
+
+
 def as_cyclic(schedule: Schedule) -> CyclicSchedule | None:
     """The numbers of a cyclic schedule, ours or Composer's. They tell a short cycle from a whole one."""
     if getattr(schedule, "__module__", None) == "composer.profiler.profiler_schedule":

@@ -72,6 +72,7 @@ class Settings:
     # The trace, then the memory timeline if there is one. An empty folder stands for the default.
     outputs: tuple[Output, ...]
     slowdown: SlowdownSettings | None
+    quiet: bool
 
 
 def gzipped(name: str) -> str:

@@ -22,8 +22,9 @@ from .accounts import GARBAGE_COLLECTION, PHASE, Account, Accounts
 from .call import Call
 from .demands import SlowdownWatch
 from .device import DeviceClock
+from .environment import launch_id, machine, placement
 from .exporter import Exporter
-from .job import Job, launch_id, machine, placement
+from .job import Job
 from .journal import FLUSH_EVERY_S, Journal
 from .listeners import Listeners
 from .markers import Marker
