@@ -1,9 +1,14 @@
 """How the profiler fails: one warning per kind of fault, and training goes on."""
 
+import io
 import logging
+import sys
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
 
 from .words import printable
 
@@ -12,28 +17,77 @@ log = logging.getLogger("composer_loopprof")
 
 
 class Faults:
+    """Warns of each topic once. The warnings wait in `unsaved` until the record takes them."""
+
     def __init__(self) -> None:
         self.unsaved: deque[str] = deque()
         self.seen: dict[str, str] = {}
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self.seen:
-            self.seen[topic] = message = printable(message)
-            self.unsaved.append(message)
+        if topic in self.seen:
+            return
+        self.seen[topic] = message = printable(message)
+        self.unsaved.append(message)
+        if log.hasHandlers():
             log.warning("loopprof: %s", message)
+        elif log.isEnabledFor(logging.WARNING):
+            print_harmlessly(f"loopprof: {message}", sys.stderr)
 
     def storage(self, folder: object, error: object) -> None:
+        """Warns that the run folder cannot be written to."""
         self.warn(
-            "storage", f"cannot write to {folder} ({error}). Training goes on; results will be incomplete."
+            "storage",
+            f"cannot write to {folder} ({error}). Training goes on. Timings are kept until it works again; "
+            "traces may be lost.",
         )
 
     def failed(self, part: str, error: Exception, consequence: str = "Training goes on.") -> None:
+        """Warns of an exception that was caught in `part`. One that a signal's handler raised passes."""
+        if is_from_signal(error):
+            raise error
         self.warn(part, f"{part} failed ({type(error).__name__}: {error}). {consequence}")
         log.debug("loopprof: where %s failed", part, exc_info=error)
 
     @contextmanager
     def guard(self, part: str) -> Iterator[None]:
+        """Turns an exception in the block into a warning."""
         try:
             yield
         except Exception as error:
             self.failed(part, error)
+
+
+def is_from_signal(error: BaseException) -> bool:
+    """Tells whether a signal's handler raised this. Such an exception is the job's, wherever it surfaces."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return True
+    # A handler is called with the frame that it interrupts, which no other callee of ours is.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, callee in pairwise(frames):
+        for value in list(callee.f_locals.values()):
+            if value is caller or (type(value) is tuple and value and value[-1] is caller):
+                return True
+    return False
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """Is `contextlib.suppress` for the training thread: what a signal's handler raises passes."""
+    try:
+        yield
+    except kinds as error:
+        if is_from_signal(error):
+            raise
+
+
+def print_harmlessly(text: str, stream: Any) -> None:
+    """Prints past the stream's buffer. Text that is stuck in there would turn the exit status into 120."""
+    with ignoring(OSError, ValueError):
+        if type(stream) is io.TextIOWrapper and hasattr(stream, "name"):  # a real file
+            stream.flush()
+            with open(
+                stream.fileno(), "w", encoding=stream.encoding, errors="backslashreplace", closefd=False
+            ) as direct:
+                direct.write(text + "\n")
+        elif stream is not None:
+            print(text, file=stream, flush=True)
