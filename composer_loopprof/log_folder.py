@@ -18,6 +18,8 @@ from .views.html.traces import Cycle, Unreadable, cycles_of, is_inside, refusal
 from .words import storable
 
 _SEARCH_EVERY_S = 5
+# A large log folder is searched less often, so that searching takes at most this share of the time.
+_SEARCH_SHARE = 0.02
 _DOWNLOAD_EVERY_S = 30
 
 
@@ -53,20 +55,19 @@ class LogFolder:
 
     def __init__(self, location: str) -> None:
         self._location = os.path.expanduser(location)
-        self._found: tuple[float, dict[str, str]] = (float("-inf"), {})
+        self._found: dict[str, str] = {}
+        self._next_search = float("-inf")
+        self._search_lock = threading.Lock()
         self._lock = threading.Lock()
         self._cached_page = lru_cache(maxsize=8)(self._page)
 
-    def has_runs(self) -> bool:
-        return any(self._search())
-
     def run_folders(self) -> dict[str, str]:
-        """By name, the most recently started first."""
-        searched_at, folders = self._found
-        if time.monotonic() - searched_at > _SEARCH_EVERY_S:
-            folders = {name: folder for _, name, folder in sorted(self._search(), reverse=True)}
-            self._found = (time.monotonic(), folders)
-        return folders
+        """The run folders by name, the most recently started first."""
+        with self._search_lock:
+            if (began := time.monotonic()) >= self._next_search:
+                self._found = {name: folder for _, name, folder in sorted(self._search(), reverse=True)}
+                self._next_search = began + max(_SEARCH_EVERY_S, (time.monotonic() - began) / _SEARCH_SHARE)
+            return self._found
 
     def _search(self) -> Iterator[tuple[str, str, str]]:
         """The start of each folder's newest attempt, the folder's name, and its location. Follows no link."""

@@ -31,7 +31,7 @@ class LoopprofPlugin(TBPlugin):
         return LogFolder(self._location)
 
     def is_active(self) -> bool:
-        return self._log_folder.has_runs()
+        return bool(self._log_folder.run_folders())
 
     def frontend_metadata(self) -> FrontendMetadata:
         return FrontendMetadata(es_module_path="/index.js", tab_name="Loopprof", disable_reload=True)

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from ..words import counted, printable, ranges
-from .common import BadInput, add_numbers_option, newest_launch, tell, users_input
+from .common import BadInput, add_numbers_option, emit, newest_launch, tell, users_input
 
 if TYPE_CHECKING:
     from ..analysis.status import RankStatus
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
             raise BadInput(f"another capture is waiting on {arguments.folder}") from None
         notes = [n for n in read_notes([rank.attempt for rank in asked], tell) if n.reason == request.reason]
     for note in notes:
-        print(printable(folder / note.path))
+        emit(printable(folder / note.path), None)
     if not notes:
         raise BadInput(f"no live job in {arguments.folder} answered with a trace; try `loopprof status`")
     if missing := set(request.ranks) - {note.rank for note in notes}:

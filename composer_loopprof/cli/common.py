@@ -1,12 +1,13 @@
 """What the commands share."""
 
+import os
 import re
 import sys
 from argparse import Action, ArgumentParser
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from ..words import printable
 
@@ -22,7 +23,7 @@ class BadInput(Exception):
 
 @contextmanager
 def users_input() -> Iterator[None]:
-    """Marks the steps whose errors are about what the user gave. Any other keeps its traceback."""
+    """Turns the errors of steps that read or write the user's files into BadInput."""
     try:
         yield
     except BrokenPipeError:
@@ -65,7 +66,7 @@ def newest_launch(location: str) -> "list[AttemptFile]":
 
 
 def progress(items: Sequence[T], title: str) -> Iterable[T]:
-    """With a bar, if stderr is a terminal."""
+    """Yields the items, and shows a progress bar if stderr is a terminal."""
     from rich.console import Console
     from rich.progress import track
 
@@ -74,12 +75,44 @@ def progress(items: Sequence[T], title: str) -> Iterable[T]:
 
 
 def tell(message: str) -> None:
-    print(f"loopprof: {printable(message)}", file=sys.stderr)
+    """Writes one line to stderr, if stderr can take it."""
+    if sys.stderr:
+        with suppress(OSError), _flushed(sys.stderr):
+            print(f"loopprof: {printable(message)}", file=sys.stderr)
 
 
 def emit(text: str, output: Path | None) -> None:
+    """Writes a command's result to the file, or else to stdout."""
     if output is None:
-        print(text, flush=True)
+        with standard_output() as stdout:
+            print(text, file=stdout)
     else:
         with users_input():
             output.write_text(text + "\n", encoding="utf-8")
+
+
+@contextmanager
+def standard_output() -> Iterator[TextIO]:
+    """Yields stdout. Raises BadInput if it is closed, is full, or cannot encode what it is given."""
+    if sys.stdout is None:
+        raise BadInput("standard output is closed")
+    try:
+        with _flushed(sys.stdout):
+            yield sys.stdout
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BadInput(f"standard output cannot be written: {error.strerror}") from None
+    except UnicodeEncodeError:
+        raise BadInput(f"standard output is {sys.stdout.encoding}; set PYTHONIOENCODING=utf-8") from None
+
+
+@contextmanager
+def _flushed(stream: TextIO) -> Iterator[None]:
+    try:
+        yield
+        stream.flush()
+    except OSError:
+        # Python would flush the rest at exit, fail again, and change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

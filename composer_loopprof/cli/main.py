@@ -1,39 +1,51 @@
-"""Arguments, and the exit status: 0, 1 for a failed gate, 2 for bad input."""
+"""Arguments, and the exit status: 0, 1 for a failed gate, 2 for bad input or output."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..words import printable
 from . import capture, compare, merge, report, run, status, train
-from .common import BadInput
+from .common import BadInput, emit, tell
 
 _COMMANDS = (train, run, report, compare, merge, status, capture)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
+        tell(f"{message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+    def print_help(self, file: object = None) -> None:
+        emit(self.format_help().rstrip(), None)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command that the arguments name, and returns the exit status."""
+    command = None
+    try:
+        arguments = _parser().parse_args(argv)
+        command = arguments.command
+        return int(command.run(arguments))
+    except KeyboardInterrupt:
+        return 130
+    except BadInput as error:
+        tell(str(error))
+    except Exception as error:
+        if command is train:  # the user's own code ran, and they need its traceback
+            raise
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            return 0
+        is_memory = isinstance(error, MemoryError)
+        tell("out of memory; try a machine that has more" if is_memory else f"unexpected {error!r}")
+    return 2
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="loopprof", description="Where a PyTorch training loop's time goes.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
-        subparser.set_defaults(command=command.run)
-    arguments = parser.parse_args(argv)
-    try:
-        return int(arguments.command(arguments))
-    except BadInput as error:
-        print(f"loopprof: {printable(error)}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        subparser.set_defaults(command=command)
+    return parser

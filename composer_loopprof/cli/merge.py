@@ -1,12 +1,12 @@
 """Join ranks and cycles into one timeline for Perfetto."""
 
-import sys
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..words import counted
-from .common import BadInput, add_numbers_option, tell, users_input
+from .common import BadInput, add_numbers_option, standard_output, tell, users_input
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,13 +26,18 @@ def run(arguments: Namespace) -> int:
         paths = list(dict.fromkeys(p for source in arguments.sources for p in _traces(source, arguments)))
         if not paths:
             raise BadInput(f"no trace in {', '.join(arguments.sources)} matches")
-        if arguments.output and arguments.output.resolve() in (Path(path).resolve() for path in paths):
-            raise BadInput(f"{arguments.output} is one of the traces to merge")
+        output = arguments.output
+        if output and os.path.realpath(output) in map(os.path.realpath, paths):
+            raise BadInput(f"{output} is one of the traces to merge")
         header, events = merge(paths, trace_file.read)
-        if arguments.output:
-            trace_file.write(arguments.output, header, events)
+        if output is None:
+            with standard_output() as stdout:
+                trace_file.write_to(stdout.buffer, header, events)
+        elif output.is_symlink() or (output.exists() and not output.is_file()):  # a rename would replace it
+            with trace_file.create(output, compress=output.suffix == ".gz") as file:
+                trace_file.write_to(file, header, events)
         else:
-            trace_file.write_to(sys.stdout.buffer, header, events)
+            trace_file.write(output, header, events)
     tell(f"merged {counted(len(paths), 'trace')}")
     return 0
 

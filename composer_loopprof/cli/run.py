@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from argparse import REMAINDER, ArgumentParser, Namespace
@@ -34,6 +36,9 @@ def run(arguments: Namespace) -> int:
             environment[VARIABLE] = json.dumps([os.getpid(), no_trainer_yet, config])
             path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+        if sys.platform == "win32":  # its exec starts another process, and the exit status is lost
+            signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too, and decides
+            return subprocess.call(command, env=environment)
         os.execve(command[0], command, environment)
 
 

@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
         with users_input():
             attempts = progress(newest_launch(arguments.folder), "Reading heartbeats")
             ranks = statuses(attempts, arguments.stuck_after)
-        if arguments.watch and sys.stdout.isatty():
+        if arguments.watch and sys.stdout and sys.stdout.isatty():
             print("\x1b[H\x1b[2J", end="")
         emit((render_json if arguments.format == "json" else render_status)(status_data(ranks)), None)
         if not arguments.watch or not any(rank.is_live for rank in ranks):

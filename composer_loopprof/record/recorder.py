@@ -22,7 +22,7 @@ from .accounts import GARBAGE_COLLECTION, PHASE, Account, Accounts
 from .call import Call
 from .demands import SlowdownWatch
 from .device import DeviceClock
-from .environment import launch_id, machine, placement
+from .environment import launch_id, machine, placement, supervisor_starts
 from .exporter import Exporter
 from .job import Job
 from .journal import FLUSH_EVERY_S, Journal
@@ -155,6 +155,7 @@ class Recorder:
             pid=os.getpid(),
             pid_space=pid_space(),
             launch=launch_id(),
+            starts=supervisor_starts(),
             resumed=job.resumed,
             first_step=job.first_step,
             machine=machine(cuda_device),

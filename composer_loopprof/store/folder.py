@@ -1,5 +1,6 @@
 """A run folder, local or remote, opened for reading."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from .reader import Record, read_notes, read_record
 from .remote import RemoteFolder, check_url
 from .runs import AttemptFile, Run, find_runs
 
+# Of one rank. Reading takes up to 20 times as much memory.
+MAX_RECORD_BYTES = 2 * 10**9
+
 
 class RunFolder:
     """Raises ValueError if there is no run to read. Damage that leaves something to read is in `damage`."""
@@ -17,7 +21,7 @@ class RunFolder:
         self.location = location
         self.is_remote = is_url(location)
         self.damage: list[str] = []
-        self.path = local or (self._download() if self.is_remote else Path(location).expanduser())
+        self.path = local or (self._download() if self.is_remote else Path(os.path.expanduser(location)))
         if not self.path.is_dir():
             raise ValueError(f"{location} {'is not a folder' if self.path.exists() else 'does not exist'}")
         # What the paths of its traces start with.
@@ -55,6 +59,10 @@ class RunFolder:
         return self.runs[-1 if number is None else number - 1]
 
     def record(self, attempts: list[AttemptFile]) -> Record:
+        """Reads one rank's attempts as one record."""
+        if sum(attempt.path.stat().st_size for attempt in attempts) > MAX_RECORD_BYTES:
+            limit = f"the limit of {MAX_RECORD_BYTES // 10**6:,} MB"
+            raise ValueError(f"a rank's record in {self.location} is larger than {limit}")
         return read_record(attempts, self._note_damage)
 
     def notes(self, run: Run) -> list[CycleNote]:

@@ -18,8 +18,15 @@ def merge(sources: Sequence[str], read: Callable[[str], Trace]) -> tuple[dict[st
     return {"schemaVersion": 1, "baseTimeNanoseconds": base_ns}, _events(sources, read, base_ns)
 
 
-def _rank(trace: Trace) -> int | None:
-    return (trace.header.get("loopprof") or trace.header.get("distributedInfo") or {}).get("rank")
+def _owners(trace: Trace, position: int) -> dict[int | str | None, str]:
+    """Names the rank of each process that has spans or counters, or else its file."""
+    about = trace.header.get("loopprof") or trace.header.get("distributedInfo")
+    rank = about.get("rank") if isinstance(about, dict) else None
+    ranks = {event.pid: rank for event in trace.events if event.ph in ("X", "C")}
+    for event in trace.events:
+        if event.name == "global_rank" and event.pid in ranks:  # as JSONTraceHandler writes it
+            ranks[event.pid] = event.arguments().get("value")
+    return {pid: f"file {position}" if rank is None else f"rank {rank}" for pid, rank in ranks.items()}
 
 
 def _first_second(trace: Trace) -> int:
@@ -35,12 +42,12 @@ def _events(sources: Sequence[str], read: Callable[[str], Trace], base_ns: int) 
         repair(trace)
         trace.rebase(base_ns)
         nest(trace.events)
-        owner = f"file {position}" if (rank := _rank(trace)) is None else f"rank {rank}"
+        owners = _owners(trace, position)
         labels = {e.pid: e.arguments().get("labels") for e in trace.events if e.name == "process_labels"}
-        used = {event.pid for event in trace.events if event.ph in ("X", "C")}
         ids: dict[tuple[str, object], int] = {}
         for event in trace.events:
-            if event.pid not in used or (event.ph == "M" and event.name in _PROCESS_METADATA):
+            owner = owners.get(event.pid)
+            if owner is None or (event.ph == "M" and event.name in _PROCESS_METADATA):
                 continue
             if (owner, event.pid) not in pids:
                 pid = pids[owner, event.pid] = len(pids) + 1
@@ -61,5 +68,7 @@ def _renumber(event: Event, ids: dict[tuple[str, object], int], fresh_ids: Itera
         event.id = renumbered("correlation" if event.cat == "ac2g" else str(event.cat), event.id)
     if any(name.encode() in bytes(event.args) for name in _ID_ARGUMENTS):
         arguments = event.arguments()
-        new = {name: renumbered(name, arguments[name]) for name in _ID_ARGUMENTS if arguments.get(name)}
-        event.args = raw({**arguments, **new})
+        for name in _ID_ARGUMENTS:
+            if arguments.get(name) and isinstance(arguments[name], int | str):
+                arguments[name] = renumbered(name, arguments[name])
+        event.args = raw(arguments)

@@ -1,6 +1,8 @@
 """Finding the runs in a folder. Ranks never agree on an id, so their attempts are matched here."""
 
+import os
 import socket
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,11 +27,12 @@ class AttemptFile:
     path: Path
     header: Header
 
-    def is_alive(self) -> bool:
+    def is_alive(self, now: float | None = None) -> bool:
         """Whether its process still exists. On another node, that is judged by its files' age."""
         if (self.header.node, self.header.pid_space) != (node_name(), pid_space()):
+            now = now or storage_time(self.path.parent)
             files = (path for path in (self.path, heartbeat_path(self.path)) if path.exists())
-            return any(time.time() - path.stat().st_mtime < _SILENCE_S for path in files)
+            return any(now - path.stat().st_mtime < _SILENCE_S for path in files)
         try:
             process = psutil.Process(self.header.pid)
             return (
@@ -37,6 +40,15 @@ class AttemptFile:
             )
         except psutil.Error:
             return False
+
+
+def storage_time(folder: Path) -> float:
+    """The time by the clock that dates a folder's files. For a read-only folder, by this machine's."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return time.time()
 
 
 def node_name() -> str:
@@ -50,7 +62,7 @@ def pid_space() -> int:
 
 @dataclass
 class Run:
-    """A fresh start and the attempts that resumed it."""
+    """A fresh start and the launches that resumed or restarted it."""
 
     launches: list[list[AttemptFile]] = field(default_factory=list)
 
@@ -71,13 +83,13 @@ class Run:
 
 
 def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None = None) -> list[Run]:
-    """Oldest first."""
+    """Groups a folder's attempts into runs, oldest first."""
     attempts = []
     for path in sorted(
         (folder / RECORDS).glob("rank*.record" if rank is None else f"rank{rank:05d}-*.record")
     ):
         try:
-            first = next(frames.read(path, Chunk), None)
+            first = next(frames.read(path, Chunk), None) if path.is_file() else None
             if first is None or first.header is None:
                 raise frames.DamagedFile(f"{path} is damaged: it has no header")
             attempts.append(AttemptFile(path, first.header))
@@ -87,7 +99,7 @@ def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None =
             on_damage(f"{path} cannot be read: {error.strerror}")
     runs: list[Run] = []
     for launch in _launches(attempts):
-        if run := _resumed_by(launch[0].header, runs):
+        if run := _continued_by(launch, runs):
             runs.remove(run)
         else:
             run = Run()
@@ -96,13 +108,25 @@ def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None =
     return runs
 
 
-def _resumed_by(header: Header, runs: list[Run]) -> Run | None:
-    if not header.resumed or not runs:
+def _continued_by(launch: list[AttemptFile], runs: list[Run]) -> Run | None:
+    """The run that a launch resumes or restarts, if any."""
+    if not runs:
         return None
-    if namesakes := [run for run in runs if run.header.run_name == header.run_name]:
-        return namesakes[-1]
+    header = launch[0].header
+    namesakes = [run for run in runs if run.header.run_name == header.run_name]
+    latest = (namesakes or runs)[-1]
     # Unnamed jobs get a new name at each start. But two that start from one checkpoint are two experiments.
-    return None if 0 < header.first_step <= runs[-1].header.first_step else runs[-1]
+    is_experiment = not namesakes and 0 < header.first_step <= latest.header.first_step
+    if (header.resumed and not is_experiment) or _restarts(launch, latest.launches[-1]):
+        return latest
+    return None
+
+
+def _restarts(launch: list[AttemptFile], earlier: list[AttemptFile]) -> bool:
+    """Whether a supervisor of the earlier launch started this one in its place."""
+    before = {start for attempt in earlier for start in attempt.header.starts.items()}
+    new = {start for attempt in launch for start in attempt.header.starts.items()} - before
+    return bool({supervisor for supervisor, _ in before} & {supervisor for supervisor, _ in new})
 
 
 def _launches(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:
@@ -110,12 +134,22 @@ def _launches(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:
     for attempt in sorted(attempts, key=lambda attempt: attempt.header.started):
         header = attempt.header
         alike[header.run_name, header.world_size, header.launch, header.resumed].append(attempt)
-    launches = [launch for group in alike.values() for launch in _split(group)]
+    launches = [launch for group in alike.values() for launch in _match(group) or _split(group)]
     return sorted(launches, key=lambda launch: launch[0].header.started)
 
 
+def _match(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:
+    """Pairs each rank's nth attempt with the others', if all have as many. Clock skew cannot upset this."""
+    by_rank = Run([attempts]).by_rank().values()
+    if len({len(own) for own in by_rank}) > 1:
+        return []
+    launches = [sorted(nth, key=lambda a: a.header.started) for nth in zip(*by_rank, strict=True)]
+    is_prompt = all(one[-1].header.started - one[0].header.started <= _LAUNCH_WINDOW_S for one in launches)
+    return launches if is_prompt else []
+
+
 def _split(attempts: list[AttemptFile]) -> list[list[AttemptFile]]:
-    """A rank that shows up again means a new launch, which began after the longest pause since its last."""
+    """Splits by time. A rank that shows up again means a new launch, begun after the longest pause."""
 
     def pause_before(index: int) -> float:
         return attempts[index].header.started - attempts[index - 1].header.started

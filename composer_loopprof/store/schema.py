@@ -65,6 +65,8 @@ class Header(Struct, kw_only=True):
     span_cost_s: float
     first_step: int = 0
     pid_space: int = 0  # containers may share a node's name, and not see each other's processes
+    # For each supervisor that may restart the job, such as torchrun's agent: which of its starts this is.
+    starts: dict[str, int] = {}
 
 
 class AccountInfo(Struct, frozen=True, array_like=True):

@@ -1,22 +1,30 @@
 """Reading and writing Chrome trace files, including the invalid JSON that torch sometimes writes."""
 
 import gzip
+import io
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from .names import is_url, staged
 from .remote import read_url
 
 DEVICE_WORK = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 LAUNCHES = frozenset({"runtime", "cuda_runtime", "cuda_driver"})
+MAX_JSON_BYTES = 2 * 10**9
 _NO_ARGS = Raw(b"{}")
+_GZIP = b"\x1f\x8b"
+
+# Bounded, so that sums stay finite.
+_Microseconds = Annotated[float, Meta(ge=-1e20, le=1e20)]
+_Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Event(Struct, omit_defaults=True, gc=False):
@@ -27,8 +35,8 @@ class Event(Struct, omit_defaults=True, gc=False):
     cat: str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: float | None = None
-    dur: float | None = None
+    ts: _Microseconds | None = None
+    dur: _Microseconds | None = None
     id: int | str | None = None
     bp: str | None = None
     s: str | None = None
@@ -47,10 +55,14 @@ class Event(Struct, omit_defaults=True, gc=False):
         self.ts, self.dur = start, round(end - start, 3)
 
     def ids(self) -> "Ids":
-        return _decode_ids(self.args)
+        try:
+            return _decode_ids(self.args)
+        except msgspec.ValidationError:
+            return Ids()
 
     def arguments(self) -> dict[str, Any]:
-        return msgspec.json.decode(self.args)
+        arguments = msgspec.json.decode(self.args)
+        return arguments if isinstance(arguments, dict) else {}
 
 
 class Ids(Struct, gc=False):
@@ -64,7 +76,7 @@ class Trace(Struct):
 
     @property
     def base_ns(self) -> int:
-        return int(self.header.get("baseTimeNanoseconds", 0))
+        return int(self.header.get("baseTimeNanoseconds") or 0)
 
     def rebase(self, base_ns: int) -> None:
         shift = (self.base_ns - base_ns) / 1000
@@ -92,15 +104,29 @@ def metadata(name: str, pid: int | str | None, tid: int | str | None, /, **argum
 
 
 def read(location: str) -> Trace:
-    """From a path or a URL. Raises ValueError, with the file's name, if it cannot."""
+    """Reads the trace at a path or a URL. Raises ValueError, with the file's name, if it cannot."""
     try:
-        return parse(read_url(location) if is_url(location) else Path(location).read_bytes())
-    except (ValueError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise ValueError(f"{location} cannot be read as a torch.profiler trace: {error}") from None
+        with io.BytesIO(read_url(location)) if is_url(location) else open(location, "rb") as file:
+            return parse(read_json(file, MAX_JSON_BYTES))
+    except (ValueError, OSError, EOFError, RecursionError, zlib.error, msgspec.DecodeError) as error:
+        raise ValueError(f"{location} cannot be read as a trace: {error}") from None
+
+
+def read_json(file: IO[bytes], limit: int) -> bytes:
+    """Reads a plain or gzipped file. It is measured first, so one past the limit takes no memory."""
+    is_gzipped = file.read(len(_GZIP)) == _GZIP
+    file.seek(0)
+    content = gzip.GzipFile(fileobj=file, mode="rb") if is_gzipped else file
+    content.seek(limit)
+    if content.read(1):
+        raise ValueError(f"it holds more than the limit of {limit // 10**6:,} MB of JSON")
+    content.seek(0)
+    return content.read()
 
 
 def parse(content: bytes) -> Trace:
-    if content.startswith(b"\x1f\x8b"):
+    """Parses a trace in the object or the array form. Every span becomes one complete event."""
+    if content.startswith(_GZIP):
         content = gzip.decompress(content)
     if not content.isascii():
         content = content.decode(errors="replace").encode()
@@ -114,11 +140,29 @@ def parse(content: bytes) -> Trace:
 
 
 def _parse_valid(content: bytes) -> Trace:
-    parts = msgspec.json.decode(content, type=dict[str, Raw])
+    is_array = re.match(rb"\s*\[", content)
+    parts = {"traceEvents": Raw(content)} if is_array else msgspec.json.decode(content, type=dict[str, Raw])
     if "traceEvents" not in parts:
         raise ValueError("it has no traceEvents")
     events = msgspec.json.decode(parts.pop("traceEvents"), type=list[Event])
-    return Trace({key: msgspec.json.decode(value) for key, value in parts.items()}, events)
+    header = {key: msgspec.json.decode(value) for key, value in parts.items()}
+    msgspec.convert(header.get("baseTimeNanoseconds") or 0, _Nanoseconds, strict=False)
+    _join_pairs([event for event in events if event.ph in ("B", "E")])
+    return Trace(header, [e for e in events if e.ph != "E" and (e.ts is not None or e.ph == "M")])
+
+
+def _join_pairs(events: list[Event]) -> None:
+    """Makes each begin event a span that lasts until its end event, or else until the last of them."""
+    events.sort(key=lambda event: event.start)
+    open_spans = defaultdict(list)
+    for event in events:
+        stack = open_spans[event.pid, event.tid]
+        if event.ph == "B":
+            event.ph, event.dur = "X", round(events[-1].start - event.start, 3)
+            stack.append(event)
+        elif stack:
+            begin = stack.pop()
+            begin.place(begin.start, event.start)
 
 
 def _mend_event(match: re.Match[bytes]) -> bytes:
@@ -145,11 +189,13 @@ def write_events(file: IO[bytes] | gzip.GzipFile, events: Iterable[Event]) -> No
         separator = b",\n"
 
 
+def create(path: Path, compress: bool) -> IO[bytes] | gzip.GzipFile:
+    return gzip.open(path, "wb", compresslevel=3) if compress else path.open("wb")
+
+
 def write(path: Path, header: dict[str, Any], events: Iterable[Event]) -> None:
-    with (
-        staged(path) as temporary,
-        gzip.open(temporary, "wb", compresslevel=3) if path.suffix == ".gz" else temporary.open("wb") as file,
-    ):
+    """Writes a trace that appears only once it is whole, gzipped if its name ends in .gz."""
+    with staged(path) as temporary, create(temporary, compress=path.suffix == ".gz") as file:
         write_to(file, header, events)
 
 

@@ -63,7 +63,7 @@ def test_the_newest_cycles_are_embedded(html_of, trained, monkeypatch):
 def test_a_trace_that_unpacks_to_too_much_is_not_read(html_of, copied, monkeypatch):
     monkeypatch.setattr(traces, "MAX_JSON_BYTES", 10**6)
     trace_paths(copied)[1].write_bytes(gzip.compress(b'{"traceEvents": []' + b" " * 10**6 + b"}"))
-    assert "over 1 MB of JSON" in page_of(html_of(copied))["cycles"][0]["absence"]
+    assert "limit of 1 MB of JSON" in page_of(html_of(copied))["cycles"][0]["absence"]
 
 
 def test_no_trace_from_outside_the_folder_is_embedded(html_of, copied):

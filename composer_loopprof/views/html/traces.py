@@ -1,6 +1,5 @@
 """The traces that a page offers. A run folder may be someone else's, so its notes are not trusted."""
 
-import gzip
 import hashlib
 import zlib
 from dataclasses import dataclass
@@ -43,11 +42,7 @@ class Cycle:
             raise Unreadable(self.absence)
         try:
             with self.path.open("rb") as file:
-                is_compressed = file.read(2) == b"\x1f\x8b"
-            with gzip.open(self.path) if is_compressed else self.path.open("rb") as file:
-                content = file.read(MAX_JSON_BYTES + 1)
-            if len(content) > MAX_JSON_BYTES:
-                raise ValueError(f"it holds over {MAX_JSON_BYTES // 10**6} MB of JSON")
+                content = trace_file.read_json(file, MAX_JSON_BYTES)
             trace = trace_file.parse(content)
             flame = cycle_flame(self.facts["stream"], digest(trace))
             return {"flame": flame, "timeline": trace_timeline(trace)}, content

@@ -1,0 +1,28 @@
+"""How often TensorBoard's log folder is searched."""
+
+import os
+from types import SimpleNamespace
+
+from benchmarks.simulated import write_run
+from composer_loopprof import log_folder
+from composer_loopprof.tab import LoopprofPlugin
+
+
+def test_a_large_log_folder_is_seldom_searched(monkeypatch, clock):
+    walks, walk = [], os.walk
+
+    def slow_walk(top):
+        walks.append(top)
+        clock.advance(10)
+        return walk(top)
+
+    monkeypatch.setattr(os, "walk", slow_walk)
+    monkeypatch.setattr(log_folder, "time", SimpleNamespace(monotonic=lambda: clock() / 1e9))
+    plugin = LoopprofPlugin(SimpleNamespace(logdir="."))
+    for _ in range(5):
+        assert not plugin.is_active()
+        clock.advance(30)
+    assert len(walks) == 1
+    write_run("run", steps=10)
+    clock.advance(600)
+    assert plugin.is_active()
