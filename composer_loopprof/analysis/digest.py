@@ -54,7 +54,7 @@ class Loop:
             if event.cat == "marker":
                 places[id(event)] = (*outer, event.name)
             else:
-                phase = event.arguments().get("phase", event.name)
+                phase = str(event.arguments().get("phase", event.name))
                 places[id(event)] = (phase,) if event.cat == "phase" else (phase, event.name)
             changes += [
                 (event.start, len(ancestors), places[id(event)]),
