@@ -1,12 +1,13 @@
 """A run's results, from a folder or from the profiler that is writing it."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from .analysis.digest import digest
 from .analysis.ranks import RankSteps, peers_of
 from .analysis.report import Report, empty_report, run_report, trace_report
 from .analysis.streams import Stream, streams_of
+from .analysis.warnings import fold_warnings, missing_ranks
 from .finisher import finish_leftovers
 from .store import trace_file
 from .store.attempt import Attempt
@@ -56,7 +57,9 @@ def read(location: str, run: int | None, rank: int | None, progress: Progress) -
     opened = RunFolder(location)
     chosen = opened.run(run)
     opened.damage += finish_leftovers(opened.path, chosen)
-    return _summarize(opened, chosen, rank, progress)
+    summary = _summarize(opened, chosen, rank, progress)
+    summary.to_dict()["warnings"] += missing_ranks(list(chosen.by_rank()), chosen.header.world_size)
+    return summary
 
 
 def summarize(attempt: Attempt | None) -> Summary:
@@ -82,12 +85,18 @@ def _summarize(folder: RunFolder, run: Run, rank: int | None, progress: Progress
     rank = min(attempts) if rank is None else rank
     if rank not in attempts:
         raise ValueError(f"the run has no record of rank {rank}; it has {ranges(attempts)}")
-    streams = streams_of(folder.record(attempts[rank]))
-    peers = {}
-    if len(ranks := list(attempts)) > 1:
-        each = (streams if r == rank else streams_of(folder.record(attempts[r])) for r in progress(ranks))
-        peers = peers_of(streams, ranks, each)
+    shown = folder.record(attempts[rank])
+    streams, warnings = streams_of(shown), {rank: shown.warnings}
+
+    def each_rank() -> Iterator[list[Stream]]:
+        for number in progress(list(attempts)):
+            record = shown if number == rank else folder.record(attempts[number])
+            warnings[number] = record.warnings
+            yield streams if number == rank else streams_of(record)
+
+    peers = peers_of(streams, list(attempts), each_rank()) if len(attempts) > 1 else {}
     notes = folder.notes(run)
     report = run_report(folder.shown, folder.runs, run, streams, rank, peers, notes, folder.locate)
+    report["warnings"] = fold_warnings(warnings)
     report["damage"] = folder.damage
     return Summary(report, streams, {name: one.rank_steps() for name, one in peers.items()})

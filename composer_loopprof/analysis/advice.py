@@ -60,20 +60,20 @@ def _for_loader(stream: Stream, wait_s: float, rest_s: float) -> str:
         return f"Load batches in background workers, or make each one cheaper: {cheaper}"
     # Workers are busy for the whole step; without them, loading takes just the wait.
     loading_s = workers * (wait_s + rest_s) if workers else wait_s
-    needed, spare = int(loading_s / max(rest_s, 1e-6)) + 1, max(1, cores - 1)
+    needed, spare = int(loading_s / max(rest_s, 1e-6)) + 1, cores - 1
     facts = f"The loader has num_workers={workers}, and this rank has {cores} core{'s' * (cores > 1)}."
     if workers >= spare:
         return f"{facts} More workers help only if they wait for I/O. Make each sample cheaper: {cheaper}"
     text = f"{facts} Set num_workers={min(needed, spare)}"
     text += "." if stream.loader.get("persistent_workers") else " and persistent_workers=True."
     if needed > spare:
-        text += f" Keeping up would take about {needed} workers, so also make each sample cheaper: {cheaper}"
+        text += f" That alone will not keep up, so also make each sample cheaper: {cheaper}"
     return text
 
 
 def for_epoch_start(stream: Stream) -> str:
     workers = stream.loader.get("num_workers")
-    if workers and not stream.loader.get("persistent_workers"):
+    if stream.restarts_workers:
         return (
             f"The loader starts its workers (num_workers={workers}) anew for each epoch. "
             "Set persistent_workers=True."

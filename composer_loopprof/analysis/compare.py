@@ -60,7 +60,7 @@ class _Side:
             cost = Cost(stream, phase, phase, stream.paced[:, index])
             if phase == "data":  # a schedule often traces the very steps that start an epoch
                 waits, cost = split_epoch_starts(cost)
-                series = _Series.of(cost, np.append(waits, waits.mean()) if len(waits) else None)
+                series = _Series.of(cost, waits)
             else:
                 series = _Series.of(cost)
             if phase != "profiler" and series.mean:

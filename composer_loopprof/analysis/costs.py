@@ -47,8 +47,8 @@ class Cost:
 
     @property
     def total_s(self) -> float:
-        """As if every step had been a usual one."""
-        return float(self.usual.mean() * self.stream.step_count + self.between.sum())
+        """Its time without what start-up and tracing added. Never more than was measured."""
+        return self.stream.in_steps_s(self.seconds) + float(self.between.sum())
 
     def quantile(self, share: float) -> float:
         return float(np.quantile(self.usual, share))
@@ -71,8 +71,8 @@ def callback_costs(stream: Stream) -> Iterator[Cost]:
             yield Cost(stream, name, PHASES[phase], seconds, max(by_event, key=by_event.__getitem__))
 
 
-def costs_of(stream: Stream, collecting: np.ndarray) -> list[Cost]:
-    """All but the profiler's own time and the garbage collections, whose seconds are `collecting`."""
+def costs_of(stream: Stream) -> list[Cost]:
+    """Cuts all of a stream's time but the profiler's own into parts. Garbage collection comes first."""
     least = _LEAST_SHARE * stream.steady_s
     phases = {name: stream.paced[:, index].copy() for index, name in enumerate(PHASES) if name != "profiler"}
     # Data wait is lost only once the GPU has run out of queued work.
@@ -83,26 +83,31 @@ def costs_of(stream: Stream, collecting: np.ndarray) -> list[Cost]:
             phases[cost.phase] -= cost.seconds
             costs.append(cost)
     costs += [Cost(stream, name, name, seconds) for name, seconds in phases.items() if seconds.sum() >= least]
-    _take_out(collecting, costs, stream)
-    return costs
+    collecting = sum(map(stream.per_row, stream.calls("gc")), np.zeros(len(stream.rows)))
+    return [Cost(stream, "garbage collection", "", _take_out(collecting, costs, stream)), *costs]
 
 
-def _take_out(collecting: np.ndarray, costs: list[Cost], stream: Stream) -> None:
-    """The record does not say what a collection interrupted: it is the part that is longer by as much."""
-    rows = np.flatnonzero(collecting)
+def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarray:
+    """Takes each row's `pauses` out of the parts that they interrupted, and returns what it took.
+
+    The record does not say which part that was: it is the one that is longer than usual by as much.
+    """
+    taken, rows = np.zeros(len(pauses)), np.flatnonzero(pauses)
     if not len(rows) or not costs:
-        return
-    pauses, is_calm = collecting[rows], stream.is_usual & (collecting == 0)
-    best, host = np.full(len(rows), np.inf), np.zeros(len(rows), int)
-    for index, cost in enumerate(costs):
-        level = np.median(cost.seconds[is_calm]) if is_calm.any() else 0
-        seconds = cost.seconds[rows]
-        misfit = np.abs(seconds - level * stream.is_step[rows] - pauses) + pauses * (seconds < 0.99 * pauses)
-        host[misfit < best] = index
-        best = np.minimum(best, misfit)
-    for index, cost in enumerate(costs):
-        mine = rows[host == index]
-        cost.seconds[mine] = np.maximum(0, cost.seconds[mine] - collecting[mine])
+        return taken
+    is_calm, wanted = stream.is_usual & (pauses == 0), pauses[rows]
+    levels = np.array([np.median(cost.seconds[is_calm]) if is_calm.any() else 0 for cost in costs])
+    seconds = np.array([cost.seconds[rows] for cost in costs]).clip(0)
+    excess = seconds - np.outer(levels, stream.is_step[rows])
+    best_fit = (np.abs(excess - wanted) + wanted * (seconds < 0.99 * wanted)).argmin(axis=0)
+    is_best = np.arange(len(costs))[:, None] == best_fit
+    # Several pauses in one row may lie in several parts.
+    for available in (np.where(is_best, seconds, 0), np.where(is_best, 0, excess.clip(0))):
+        for cost, limit in zip(costs, available, strict=True):
+            part = np.minimum(wanted - taken[rows], limit)
+            cost.seconds[rows] -= part
+            taken[rows] += part
+    return taken
 
 
 def rare_share(stream: Stream, phase: str) -> float:
@@ -112,18 +117,23 @@ def rare_share(stream: Stream, phase: str) -> float:
 
 
 def split_epoch_starts(data: Cost) -> tuple[np.ndarray, Cost]:
-    """The extra wait at the start of each pass after start-up, and the data wait without it."""
+    """Splits the data wait into the extra wait at the start of each pass, and the rest.
+
+    An attempt's first pass starts up, so its wait is cut down to the mean of the later ones.
+    """
     stream = data.stream
     firsts = np.flatnonzero(stream.is_first)
-    others = data.seconds[stream.is_usual & ~stream.is_first]
-    if not len(firsts) or not len(others):
-        return np.zeros(0), data
     rest = np.where(stream.is_step, data.seconds, 0)
-    long_wait = np.quantile(others, 1 - rare_share(stream, "data"))
-    extra = np.where(rest[firsts] > 2 * long_wait, rest[firsts] - others.mean(), 0).clip(0)
+    others = data.seconds[stream.is_usual & ~stream.is_first]
+    if len(others):
+        long_wait = np.quantile(others, 1 - rare_share(stream, "data"))
+        extra = np.where(rest[firsts] > 2 * long_wait, rest[firsts] - others.mean(), 0).clip(0)
+    else:  # each pass has one step, so only the loader's settings tell what it waits for
+        extra = rest[firsts] if stream.restarts_workers else np.zeros(len(firsts))
     rest[firsts] -= extra
     # Stopping the last pass's workers and starting this one's both come before its first step.
     between = np.flatnonzero(~stream.is_step)
-    extra += np.bincount(np.searchsorted(firsts, between), data.seconds[between], len(firsts) + 1)[:-1]
+    extra = extra + np.bincount(np.searchsorted(firsts, between), data.seconds[between], len(firsts) + 1)[:-1]
     is_later = ~np.isin(firsts, stream.attempts_first_steps)
-    return extra[is_later], Cost(stream, data.name, data.phase, rest)
+    extra[~is_later] = extra[~is_later].clip(0, extra[is_later].mean() if is_later.any() else 0)
+    return extra, Cost(stream, data.name, data.phase, rest)

@@ -1,4 +1,4 @@
-"""What a trace says, in a few kilobytes: operators and kernels by phase, and how busy the GPU was."""
+"""What a trace says, in brief: operators and kernels by phase, and how busy the GPU was."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -10,7 +10,6 @@ from ..store.nesting import tracks, with_ancestors
 from ..store.repairs import STEP
 from ..store.trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
 
-ROWS_PER_PLACE = 25
 _HOST_WORK = LAUNCHES | {"cpu_op"}
 _LOOP = frozenset({"phase", "callback", "marker"})
 
@@ -32,9 +31,10 @@ def digest(trace: Trace) -> dict[str, Any]:
     operator_times = ((loop.place_at(event.start), event.name, own) for event, own in _self_times(spans))
     return {
         "steps": len(steps),
+        "has_all_rows": True,
         "places": [{"place": place, "self_s": time / 1e6} for place, time in loop.times.items()],
-        "operators": _largest(operator_times),
-        "kernels": _largest(kernel_times),
+        "operators": _totals(operator_times),
+        "kernels": _totals(kernel_times),
         "gpu": _gpu(spans, kernels, steps) if kernels else None,
     }
 
@@ -85,7 +85,7 @@ def _self_times(spans: list[Event]) -> Iterable[tuple[Event, float]]:
         yield from ((event, max(0.0, own[id(event)])) for event in track)
 
 
-def _largest(times: Iterable[tuple[Place, str, float]]) -> list[dict[str, Any]]:
+def _totals(times: Iterable[tuple[Place, str, float]]) -> list[dict[str, Any]]:
     totals: dict[Place, dict[str, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0.0]))
     for place, name, microseconds in times:
         total = totals[place][name]
@@ -94,9 +94,7 @@ def _largest(times: Iterable[tuple[Place, str, float]]) -> list[dict[str, Any]]:
     return [
         {"place": place, "name": name, "count": count, "self_s": microseconds / 1e6}
         for place, by_name in totals.items()
-        for name, (count, microseconds) in sorted(by_name.items(), key=lambda item: -item[1][1])[
-            :ROWS_PER_PLACE
-        ]
+        for name, (count, microseconds) in by_name.items()
     ]
 
 

@@ -33,19 +33,21 @@ class Finding:
     phase: str = ""
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
-    def to_dict(self) -> dict[str, Any]:
+    # Sentences that follow the evidence and its share of the run.
+    remarks: str = ""
+
+    def to_dict(self, wall_s: float) -> dict[str, Any]:
+        """`wall_s` is what the whole run took. Merging changes `seconds`, so the share is added only here."""
         keys = ("kind", "stream", "subject", "rank", "seconds", "evidence", "advice")
-        return {key: getattr(self, key) for key in keys}
+        share = f": {self.seconds / wall_s:.0%} of the run" if self.seconds and wall_s else ""
+        evidence = f"{self.evidence}{share}.{self.remarks}"
+        return {**{key: getattr(self, key) for key in keys}, "evidence": evidence}
 
     def absorb(self, other: "Finding") -> None:
         """Takes over a smaller finding that has the same cause."""
         self.seconds += other.seconds
-        self.evidence += f" The same goes for {other.subject} ({duration(other.seconds)})."
+        self.remarks += f" That includes the same in {other.subject} ({duration(other.seconds)})."
 
 
 def matters(seconds: float, run_s: float, share: float = LEAST_SHARE) -> bool:
     return seconds >= max(LEAST_S, share * run_s)
-
-
-def of_the_run(seconds: float, run_s: float) -> str:
-    return f"{min(1.0, seconds / run_s):.0%} of the run"

@@ -35,8 +35,12 @@ def findings(
                     finding.advice += f" {advice.OTHER_RANKS}"
         explained_s = sum(finding.seconds for finding in own)
         found += own
-        evaluation = rules.slow_eval(stream, training, run_s) if training and not _trains(stream) else None
-        if evaluation and evaluation.seconds > 2 * explained_s:
+        is_evaluation = training and not _trains(stream)
+        if (
+            is_evaluation
+            and training
+            and (evaluation := rules.slow_eval(stream, training, explained_s, run_s))
+        ):
             found.append(evaluation)
         elif busy_s := _gpu_work_per_step(digests.get(stream.name, [])):
             found.append(rules.gpu_idle(stream, busy_s, explained_s, run_s))
@@ -56,9 +60,9 @@ def _gpu_work_per_step(digests: list[Digest]) -> float | None:
 
 
 def _in_stream(stream: Stream, run_s: float) -> Iterator[Finding | None]:
-    collecting = sum(map(stream.per_row, stream.calls("gc")), np.zeros(len(stream.rows)))
-    yield rules.gc_pauses(collecting, stream, run_s)
-    for cost in costs_of(stream, collecting):
+    collection, *costs = costs_of(stream)
+    yield rules.gc_pauses(collection.seconds, stream, run_s)
+    for cost in costs:
         if cost.phase == "checkpoint":
             yield rules.slow_checkpoint(cost, run_s)
             continue

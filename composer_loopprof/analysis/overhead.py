@@ -35,11 +35,26 @@ def overhead(streams: list[Stream]) -> dict[str, float | None]:
 
 
 def _slowed_by_tracing(stream: Stream) -> float | None:
-    steps = stream.is_step & ~stream.is_first
-    traced, untraced = stream.seconds[steps & stream.is_traced], stream.seconds[steps & ~stream.is_traced]
+    """The seconds that tracing added to steps, or None if no cycle can be told from start-up.
+
+    Each cycle is set against the untraced steps around it. Data wait is left out, because a loader is often
+    slow at an epoch's start, where most cycles are.
+    """
+    steps = np.flatnonzero(stream.is_step)
+    seconds = (stream.without_profiler - stream.phases[:, PHASES.index("data")])[steps]
+    is_traced, is_start_up = stream.is_traced[steps], stream.is_start_up[steps]
+    untraced, traced = np.flatnonzero(~is_traced & ~is_start_up), np.flatnonzero(is_traced)
     if not len(traced) or not len(untraced):
         return None
-    return max(0.0, float(np.median(traced) - np.median(untraced))) * len(traced)
+    added: list[float] = []
+    for cycle in np.split(traced, np.flatnonzero(np.diff(traced) > 1) + 1):
+        place = int(np.searchsorted(untraced, cycle[0]))
+        if place and not is_start_up[cycle[0] - 1 : cycle[-1] + 1].any():
+            sides = (untraced[:place][-_WINDOW:], untraced[place:][:_WINDOW])
+            added.extend(seconds[cycle] - max(np.median(seconds[side]) for side in sides if len(side)))
+    if not added:
+        return None
+    return min(max(0.0, float(np.median(added))) * len(traced), float(seconds[traced].sum()))
 
 
 def _slower_after_cycle(stream: Stream) -> float | None:

@@ -32,25 +32,34 @@ def spikes_in(cost: Cost) -> Spikes | None:
     if not len(sizes):
         return None
 
-    def over(size: float) -> Spikes:
-        rows = np.flatnonzero(extra >= size)
+    def among(is_spike: np.ndarray) -> Spikes:
+        rows = np.flatnonzero(is_spike)
         period = period_of(stream.numbers[rows]) if stream.is_usual[rows].sum() > 1 else None
         return Spikes(rows, extra[rows].astype(np.float64), period)
 
+    alone = max(LEAST_SINGLE_S, 3 * usual_step)
     # Noise among small spikes can hide the period of the large ones.
     for size in (least, max(least, 0.7 * np.median(sizes[len(sizes) * 3 // 4 :]))):
-        spikes = over(size)
-        if spikes.period and 2 * len(spikes.rows) * spikes.period > stream.step_count:
-            return spikes
+        large = among(extra >= size)
+        if large.period and 2 * len(large.rows) * large.period > stream.step_count:
+            # A smaller spike counts too if it keeps their period, or would count by itself.
+            is_due = _keeps_period(stream.numbers, large.rows, large.period)
+            return among((extra >= min(size, alone)) | (is_due & (extra >= max(least, size / 10))))
     # A busy machine hits each part of a step in proportion to its length.
     size = max(least, LEAST_REPEATED_S)
     hits = int((sizes >= size).sum())
     slow_steps = int((stream.seconds[stream.is_usual] >= usual_step + size).sum())
     quiet_share = cost.quantile(0.25) / max(np.quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
     if hits >= 3 and _is_beyond_chance(hits, max(hits, slow_steps), max(0.05, quiet_share)):
-        return over(size)
-    size = max(LEAST_SINGLE_S, 3 * usual_step)
-    return over(size) if sizes[-1] >= size else None
+        return among(extra >= size)
+    return among(extra >= alone) if sizes[-1] >= alone else None
+
+
+def _keeps_period(steps: np.ndarray, rows: np.ndarray, period: int) -> np.ndarray:
+    """Whether each step is a whole number of periods, to within a tenth, from the last of `rows`."""
+    last = rows[(np.searchsorted(rows, np.arange(len(steps)), "right") - 1).clip(0)]
+    offset = (steps - steps[last]) % period
+    return np.minimum(offset, period - offset) <= period // 10
 
 
 def _is_beyond_chance(hits: int, trials: int, share: float) -> bool:

@@ -41,7 +41,7 @@ def run_report(
     locate: Callable[[CycleNote], str | None],
 ) -> Report:
     """`locate` gives the path of a cycle's trace, or None if it has been removed."""
-    report = empty_report(list(streams[0].record.warnings) if streams else [])
+    report = empty_report([])
     attempts = run.by_rank()
     header = attempts[rank][-1].header
     report["run"] = {
@@ -58,7 +58,8 @@ def run_report(
     digests = {s.name: [n.digest for n in notes if (n.rank, n.stream) == (rank, s.name)] for s in streams}
     for stream in streams:
         report["streams"][stream.name] = {**timings(stream), **operator_tables(digests[stream.name])}
-    report["findings"] = [finding.to_dict() for finding in findings(streams, digests, peers)]
+    wall_s = sum(stream.wall_s for stream in streams)
+    report["findings"] = [finding.to_dict(wall_s) for finding in findings(streams, digests, peers)]
     # With `overwrite`, a later cycle may have taken the file of an earlier one.
     latest = {path: note for note in notes if (path := locate(note))}
     report["traces"] = [
@@ -81,7 +82,7 @@ def trace_report(path: str, digest: Digest) -> Report:
     idle = gpu_idle_in_trace(digest["gpu"]) if digest["gpu"] else None
     return {
         **empty_report([]),
-        "findings": [idle.to_dict()] if idle else [],
+        "findings": [idle.to_dict(0)] if idle else [],
         "trace": {"path": path, "steps": digest["steps"], **operator_tables([digest])},
     }
 

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from ..store.schema import COUNTERS, TRACED
+from ..store.schema import BETWEEN_STEPS, COUNTERS, TRACED
 from ..words import counted, duration
 from . import advice
 from .costs import Cost, rare_share
@@ -17,7 +17,6 @@ from .finding import (
     LONG_RUN_S,
     Finding,
     matters,
-    of_the_run,
 )
 from .patterns import Spikes, is_gradual, levels_of, period_of, trend_score
 from .slowest import Causes
@@ -28,6 +27,8 @@ EVALUATION_SHARE = IDLE_SHARE = GROWTH = 0.3
 LEAST_CHECKPOINTS_S = 0.4
 LEAST_GROWTH_GB = 0.1
 LEAST_TREND = 3.5
+# torch.profiler sets up buffers in its first cycles, and later ones use them again.
+CYCLES_THAT_ALLOCATE = 2
 
 
 def input_bound(data: Cost, spikes: Spikes | None, run_s: float) -> Finding | None:
@@ -35,11 +36,13 @@ def input_bound(data: Cost, spikes: Spikes | None, run_s: float) -> Finding | No
     if not matters(_steady_s(data, spikes), run_s, INPUT_SHARE):
         return None
     wait, step = float(data.usual.mean()), float(stream.seconds[stream.is_usual].mean())
-    who = "each step waits" if stream.paced is stream.phases else "in each step the GPU waits"
-    evidence = (
-        f"In {stream.name}, {who} {duration(wait)} of its {duration(step)} for the batch: "
-        f"{of_the_run(data.total_s, run_s)}."
-    )
+    if uneven := _uneven(data):
+        steps, long, short = uneven
+        who = "the loop" if stream.paced is stream.phases else "the GPU"
+        evidence = f"In {stream.name}, {who} waits {long} for the batch in {steps}, and {short} in the others"
+    else:
+        who = "each step waits" if stream.paced is stream.phases else "in each step the GPU waits"
+        evidence = f"In {stream.name}, {who} {duration(wait)} of its {duration(step)} for the batch"
     return _about(data, "input_bound", data.total_s, evidence, advice.for_input(stream, wait, step - wait))
 
 
@@ -49,17 +52,29 @@ def slow_callback(callback: Cost, spikes: Spikes | None, run_s: float) -> Findin
     stream, seconds = callback.stream, callback.total_s
     if callback.between.sum() > seconds / 2:
         size = f"up to {duration(callback.between.max())} at a time, between steps"
+    elif uneven := _uneven(callback):
+        steps, long, short = uneven
+        size = f"{long} in {steps}, and {short} in the others"
     else:
         size = f"{duration(callback.usual.mean())} a step"
-    evidence = f"In {stream.name}, {callback.label} takes {size}: {of_the_run(seconds, run_s)}."
+    evidence = f"In {stream.name}, {callback.label} takes {size}"
     return _about(callback, "slow_callback", seconds, evidence, advice.CALLBACK)
+
+
+def _uneven(cost: Cost) -> tuple[str, str, str] | None:
+    """In words: how many steps take long, their mean and the others'. None if one mean describes all."""
+    if cost.median_s >= 0.75 * cost.usual.mean():
+        return None
+    is_long = cost.usual > cost.usual.mean()
+    steps = f"{is_long.sum():,} of {counted(len(is_long), 'step')} compared"
+    return steps, duration(cost.usual[is_long].mean()), duration(cost.usual[~is_long].mean())
 
 
 def _steady_s(cost: Cost, spikes: Spikes | None) -> float:
     """Its time in steps without the rare spikes, or 0 if a busy machine could account for it."""
     rare = rare_share(cost.stream, cost.phase)
     high = cost.quantile(1 - rare)
-    seconds = float(np.minimum(cost.usual, high).mean()) * cost.stream.step_count
+    seconds = cost.stream.in_steps_s(np.minimum(cost.seconds, high))
     is_real = (
         cost.quantile(0.5 if len(cost.usual) >= 30 else 0.25) >= LEAST_MEDIAN_S
         or high >= LEAST_REPEATED_S
@@ -96,7 +111,7 @@ def stalls(cost: Cost, spikes: Spikes | None, run_s: float) -> Finding | None:
     )
     evidence = (
         f"In {stream.name}, {cause} stalls {when}, for {duration(np.median(spikes.extra))} where a step "
-        f"takes {duration(stream.usual_step_s)}: {counted(count, 'stall')}, {of_the_run(seconds, run_s)}."
+        f"takes {duration(stream.usual_step_s)}: {counted(count, 'stall')}"
     )
     remedy = advice.for_stalls(cost.phase, spikes.period, "(marker " in cause)
     return Finding(
@@ -128,7 +143,7 @@ def slowdown(cost: Cost, run_s: float) -> Finding | None:
         return None
     evidence = (
         f"In {stream.name}, {cost.label} grows from {duration(first)} to {duration(last)} a step over "
-        f"{counted(stream.step_count, 'step')}: {of_the_run(seconds, run_s)}."
+        f"{counted(stream.step_count, 'step')}"
     )
     remedy = advice.for_slowdown(cost.phase)
     return Finding("slowdown", stream.name, cost.phase, seconds, evidence, remedy, phase=cost.phase)
@@ -144,21 +159,23 @@ def _growth(cost: Cost) -> tuple[float, float, float]:
     parts = min(len(numbers) // 3, 50)
     places, levels = levels_of(numbers, parts, 0.5), levels_of(cost.usual, parts, 0.5)
     curve = np.interp(np.arange(stream.step_count), [0, *places], [first, *levels])
-    return float((curve - first).sum()), first, levels[-1]
+    measured = (cost.seconds[stream.is_step] - first).clip(0).sum(dtype=np.float64)
+    return float(min((curve - first).sum(), measured)), first, levels[-1]
 
 
 def epoch_start_stall(waits: np.ndarray, stream: Stream, run_s: float) -> Finding | None:
-    """`waits` are those of the passes after the first."""
-    if not len(waits):
+    """`waits` has the extra wait of each pass."""
+    later = waits[~np.isin(np.flatnonzero(stream.is_first), stream.attempts_first_steps)]
+    if not len(later):
         return None
-    wait, passes = float(np.quantile(waits, 0.5, method="lower")), int(stream.is_first.sum())
-    least = LEAST_REPEATED_S if len(waits) < 4 else 3 * LEAST_MEDIAN_S
-    if wait < least or not matters(wait * passes, run_s):
+    wait, seconds = float(np.quantile(later, 0.5, method="lower")), float(waits.sum())
+    least = LEAST_REPEATED_S if len(later) < 4 else 3 * LEAST_MEDIAN_S
+    if wait < least or not matters(min(wait * len(waits), seconds), run_s):
         return None
-    seconds = float(waits.mean()) * passes
+    long = waits[waits >= least]
     evidence = (
-        f"In {stream.name}, each of {passes:,} epochs waits {duration(waits.mean())} longer for its first "
-        f"batch than for the others: {of_the_run(seconds, run_s)}."
+        f"In {stream.name}, {len(long):,} of {len(waits):,} epochs wait an extra "
+        f"{duration(long.mean())} for data as they start"
     )
     remedy = advice.for_epoch_start(stream)
     return Finding("epoch_start_stall", stream.name, "data", seconds, evidence, remedy, phase="data")
@@ -174,25 +191,27 @@ def slow_checkpoint(checkpoint: Cost, run_s: float) -> Finding | None:
         return None
     evidence = (
         f"Training stands still for {duration(saves.mean())} at each checkpoint, "
-        f"{counted(len(saves), 'time')} in {counted(stream.step_count, 'step')}: "
-        f"{of_the_run(seconds, run_s)}."
+        f"{counted(len(saves), 'time')} in {counted(stream.step_count, 'step')}"
     )
     return _about(checkpoint, "slow_checkpoint", seconds, evidence, advice.CHECKPOINT)
 
 
-def slow_eval(stream: Stream, training: Stream, run_s: float) -> Finding | None:
+def slow_eval(stream: Stream, training: Stream, explained_s: float, run_s: float) -> Finding | None:
     # What comes after training's last row is a call of its own, which held nothing up.
     is_inside = stream.positions < training.positions[-1]
     steps, passes = int((stream.is_step & is_inside).sum()), int((stream.is_first & is_inside).sum())
-    seconds = stream.steady_s * steps / stream.step_count
+    seconds = min(stream.steady_s * steps / stream.step_count, stream.without_profiler[is_inside].sum())
     is_real = np.quantile(stream.seconds[stream.is_usual], 0.25) >= 2 * LEAST_MEDIAN_S or seconds >= ENOUGH_S
-    if not is_real or not matters(seconds, run_s, EVALUATION_SHARE):
+    if not is_real or not matters(seconds, run_s, EVALUATION_SHARE) or seconds <= 2 * explained_s:
         return None
     evidence = (
         f"Training stands still for {stream.name} {counted(passes, 'time')}, for {counted(steps, 'step')} "
-        f"of {duration(stream.usual_step_s)} in all: {of_the_run(seconds, run_s)}."
+        f"of {duration(stream.usual_step_s)} in all"
     )
-    return Finding("slow_eval", stream.name, stream.name, seconds, evidence, advice.EVALUATION)
+    if explained_s:
+        evidence += ", less what other findings explain"
+    unexplained_s = float(seconds - explained_s)
+    return Finding("slow_eval", stream.name, stream.name, unexplained_s, evidence, advice.EVALUATION)
 
 
 def gc_pauses(collecting: np.ndarray, stream: Stream, run_s: float) -> Finding | None:
@@ -206,8 +225,7 @@ def gc_pauses(collecting: np.ndarray, stream: Stream, run_s: float) -> Finding |
     period, seconds = period_of(stream.numbers[rows]), float(collecting[~stream.is_start_up].sum())
     evidence = (
         f"In {stream.name}, Python's garbage collector stops the loop {len(rows):,} times"
-        f"{f', every {period} steps' if period else ''}, for up to {duration(pauses.max())}: "
-        f"{of_the_run(seconds, run_s)}."
+        f"{f', every {period} steps' if period else ''}, for up to {duration(pauses.max())}"
     )
     return Finding("gc_pauses", stream.name, "garbage collection", seconds, evidence, advice.COLLECTION)
 
@@ -219,7 +237,10 @@ def memory_growth(streams: list[Stream]) -> Finding | None:
     is_usual = np.zeros(len(record.rows), bool)
     for stream in streams:
         is_usual[stream.positions] = ~stream.is_start_up & ~stream.is_traced
-    traced_so_far = np.cumsum(record.rows["flags"] & TRACED != 0)
+    flags = record.rows["flags"][first_row:]
+    steps = np.flatnonzero(flags & BETWEEN_STEPS == 0)
+    is_traced = (flags[steps] & TRACED != 0).astype(int)
+    first_cycles = first_row + steps[np.diff(is_traced, prepend=0) > 0][:CYCLES_THAT_ALLOCATE]
     starts = np.maximum.accumulate(record.rows["start"][first_row:])
     for name, counter, remedy in (
         ("GPU memory", ("memory/cuda", "allocated_gb"), advice.DEVICE_MEMORY),
@@ -231,14 +252,13 @@ def memory_growth(streams: list[Stream]) -> Finding | None:
         samples, rows = samples[is_usual[rows]], rows[is_usual[rows]]
         if len(samples) < 4:
             continue
-        # What torch.profiler keeps of each cycle is no leak of the job's.
-        by_cycles = np.where(np.diff(traced_so_far[rows]) > 0, np.diff(samples["value"]), 0)
+        by_cycles = np.where(np.diff(np.searchsorted(first_cycles, rows)) > 0, np.diff(samples["value"]), 0)
         levels = levels_of(samples["value"] - np.r_[0, by_cycles.clip(0).cumsum()], 4)
         if is_gradual(levels) and levels[-1] - levels[0] >= max(LEAST_GROWTH_GB, 0.1 * levels[0]):
             times = levels_of(samples["time"], 4)
             evidence = (
                 f"The {name} keeps growing: from {levels[0]:.2f} GB to {levels[-1]:.2f} GB in "
-                f"{duration(times[-1] - times[0])}. That costs no time until it runs out."
+                f"{duration(times[-1] - times[0])}. That costs no time until it runs out"
             )
             return Finding("memory_growth", streams[0].name, name, 0.0, evidence, remedy)
     return None
@@ -250,7 +270,7 @@ def gpu_idle_in_trace(gpu: dict[str, float]) -> Finding | None:
         return None
     evidence = (
         f"The GPU is idle for {idle / whole:.0%} of the trace, and its kernels take "
-        f"{duration(gpu['kernel_s'] / gpu['kernels'])} on average. Tracing itself slows the host."
+        f"{duration(gpu['kernel_s'] / gpu['kernels'])} on average. Tracing itself slows the host"
     )
     return Finding("gpu_idle", None, "gpu", idle, evidence, advice.IDLE_GPU)
 
@@ -258,14 +278,14 @@ def gpu_idle_in_trace(gpu: dict[str, float]) -> Finding | None:
 def gpu_idle(stream: Stream, busy_s: float, explained_s: float, run_s: float) -> Finding | None:
     """`busy_s` is the GPU's work in a traced step. Tracing slows the host, so the step is an untraced one."""
     step = stream.usual_step_s
-    mean = float(stream.seconds[stream.is_usual].mean())
+    mean = stream.in_steps_s(stream.without_profiler) / stream.step_count
     idle = min(step - busy_s, mean - busy_s - explained_s / stream.step_count)
     seconds = idle * stream.step_count
     if idle < IDLE_SHARE * step or not matters(seconds, run_s):
         return None
     evidence = (
         f"In {stream.name}, the GPU works for {duration(busy_s)} of a {duration(step)} step, and no other "
-        f"finding explains {duration(idle)} of the rest: {of_the_run(seconds, run_s)}."
+        f"finding explains {duration(idle)} of the rest"
     )
     return Finding("gpu_idle", stream.name, "gpu", seconds, evidence, advice.IDLE_GPU)
 

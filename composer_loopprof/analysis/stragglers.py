@@ -14,7 +14,6 @@ from .finding import (
     LONG_RUN_S,
     Finding,
     matters,
-    of_the_run,
 )
 from .ranks import OFTEN_WAITS, Peers
 from .streams import Stream
@@ -28,24 +27,50 @@ class _Straggler:
     finding: Finding
     # Positions among the ranks. Empty if the lateness moves.
     culprits: np.ndarray
+    # Ranks by usual steps: the lateness that the finding claims.
+    late: np.ndarray
 
 
 def with_stragglers(found: list[Finding], stream: Stream, peers: Peers, run_s: float) -> list[Finding]:
     if peers.is_usual.sum() < _LEAST_STEPS:
         return found
-    candidates = filter(None, (_in_phase(peers, phase, run_s) for phase in peers.lateness))
+    candidates = list(filter(None, (_in_phase(peers, phase, run_s) for phase in peers.lateness)))
+    _share_the_wait(candidates, peers)
     stragglers: list[_Straggler] = []
     for one in sorted(candidates, key=lambda one: -one.finding.seconds):
         if same := next((s for s in stragglers if np.array_equal(s.culprits, one.culprits)), None):
             same.finding.absorb(one.finding)
         else:
             stragglers.append(one)
-    kept = [
-        finding
-        for finding in found
-        if not _echoes_tracing(finding, peers) and not any(_echoes(finding, s, peers) for s in stragglers)
-    ]
-    return kept + [straggler.finding for straggler in stragglers]
+    kept = []
+    for finding in found:
+        echo_s = min(finding.seconds, sum(_echo_s(finding, one, peers) for one in stragglers))
+        if 2 * echo_s < finding.seconds and not _echoes_tracing(finding, peers):
+            if echo_s > LEAST_SHARE * finding.seconds:
+                finding.remarks += f" That leaves out {duration(echo_s)}, by which the ranks differ."
+            finding.seconds -= echo_s
+            kept.append(finding)
+    # This rank may have waited anywhere, so the stragglers get at most what the other findings leave.
+    left_s = float(stream.without_profiler.sum()) - sum(finding.seconds for finding in kept)
+    for one in stragglers:
+        one.finding.seconds = min(one.finding.seconds, left_s)
+        one.finding.remarks += _extent(peers)
+        left_s -= one.finding.seconds
+    return kept + [one.finding for one in stragglers if matters(one.finding.seconds, run_s, 0)]
+
+
+def _share_the_wait(stragglers: list[_Straggler], peers: Peers) -> None:
+    """Cuts their seconds down to what was measured. Ranks that are late in one step delay it only once."""
+    apart_s = sum(_delay_s(one.late) for one in stragglers)
+    together_s = _delay_s(np.sum([one.late for one in stragglers], axis=0)) if stragglers else 0
+    for one in stragglers:
+        measured_s = _delay_s(peers.lateness[one.finding.phase])
+        one.finding.seconds = min(one.finding.seconds, measured_s) * together_s / apart_s
+
+
+def _delay_s(late: np.ndarray) -> float:
+    """Sums the lateness of each step's latest rank."""
+    return float(late.max(axis=0).sum(dtype=np.float64))
 
 
 def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
@@ -60,7 +85,7 @@ def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
     least = max(LEAST_MEDIAN_S, (0.05 if is_long else 0.4) * level)
     share = LEAST_SHARE if is_long else 2 * LEAST_SHARE
     steady = _steady(late, least)
-    seconds = float(steady.max(axis=0).sum(dtype=np.float64)) * scale
+    seconds = _delay_s(steady) * scale
     if steady.any() and matters(seconds, run_s, share):
         by_rank = steady.sum(axis=1)
         return _named(peers, phase, np.flatnonzero(by_rank >= by_rank.max() / 10), steady, seconds, run_s)
@@ -74,7 +99,7 @@ def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
     culprits = np.flatnonzero(by_rank >= by_rank.max() / 3)
     is_one_place = len(culprits) == 1 or _node_of(peers, culprits) is not None
     if is_one_place and by_rank[culprits].sum() >= 0.8 * by_rank.sum():
-        seconds = float(bursts[culprits].max(axis=0).sum(dtype=np.float64)) * (scale if is_repeated else 1)
+        seconds = _delay_s(bursts[culprits]) * (scale if is_repeated else 1)
         return (
             _named(peers, phase, culprits, bursts, seconds, run_s) if matters(seconds, run_s, share) else None
         )
@@ -85,10 +110,10 @@ def _in_phase(peers: Peers, phase: str, run_s: float) -> _Straggler | None:
     evidence = (
         f"In {stream.name}, the lateness moves between ranks: in {np.mean(by_step > 0):.0%} of the steps, "
         f"one of {np.count_nonzero(by_rank):,} ranks is about {duration(np.median(by_step[by_step > 0]))} "
-        f"late in {phase}, and the others wait: {of_the_run(seconds, run_s)}.{_extent(peers)}"
+        f"late in {phase}, and the others wait"
     )
     finding = Finding("straggler", stream.name, phase, seconds, evidence, advice.MOVING_LATENESS, phase=phase)
-    return _Straggler(finding, np.zeros(0, int))
+    return _Straggler(finding, np.zeros(0, int), bursts)
 
 
 def _steady(late: np.ndarray, least: float) -> np.ndarray:
@@ -120,15 +145,14 @@ def _named(
     delays = late[worst][late[worst] > 0]
     evidence = (
         f"In {peers.stream.name}, the other ranks wait for {who} {duration(np.median(delays))} late in "
-        f"{phase} in {len(delays):,} of {counted(late.shape[1], 'step')} compared: "
-        f"{of_the_run(seconds, run_s)}.{_extent(peers)}"
+        f"{phase} in {len(delays):,} of {counted(late.shape[1], 'step')} compared"
     )
     rank = peers.ranks[worst]
     remedy = (
         f"{advice.for_straggler(phase, node is not None)} The report with --rank {rank} shows its timings."
     )
     finding = Finding("straggler", peers.stream.name, phase, seconds, evidence, remedy, rank, phase)
-    return _Straggler(finding, culprits)
+    return _Straggler(finding, culprits, late)
 
 
 def _extent(peers: Peers) -> str:
@@ -136,17 +160,17 @@ def _extent(peers: Peers) -> str:
     return f" Steps before {first:,} were not compared." if peers.is_cut else ""
 
 
-def _echoes(finding: Finding, straggler: _Straggler, peers: Peers) -> bool:
-    """Whether half of it is how this rank differs: from the late ranks, or from the others if it is one."""
+def _echo_s(finding: Finding, straggler: _Straggler, peers: Peers) -> float:
+    """The part of a finding by which this rank differs: from the late ranks, or as one from the others."""
     if finding.phase not in peers.seconds:
-        return False
+        return 0.0
     if not len(straggler.culprits):
         is_related = finding.phase in (straggler.finding.phase, *OFTEN_WAITS)
-        return is_related and finding.seconds < 2 * straggler.finding.seconds
+        return straggler.finding.seconds if is_related else 0.0
     seconds = peers.seconds[finding.phase][:, peers.is_usual].mean(axis=1) * len(peers.rows)
     difference = np.median(seconds[straggler.culprits]) - np.median(np.delete(seconds, straggler.culprits))
     is_culprit = peers.ranks.index(peers.stream.record.header.rank) in straggler.culprits
-    return bool((difference if is_culprit else -difference) >= finding.seconds / 2)
+    return max(0.0, float(difference if is_culprit else -difference))
 
 
 def _echoes_tracing(finding: Finding, peers: Peers) -> bool:

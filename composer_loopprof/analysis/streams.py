@@ -49,6 +49,10 @@ class Stream:
     def wall_s(self) -> float:
         return float(self.seconds.sum())
 
+    @property
+    def restarts_workers(self) -> bool:
+        return bool(self.loader.get("num_workers")) and not self.loader.get("persistent_workers")
+
     def calls(self, *kinds: str) -> Iterator[Calls]:
         """One account at a time, so that a long run's are never all in memory twice."""
         for index, account in enumerate(self.record.accounts):
@@ -145,10 +149,18 @@ class Stream:
         """What the stream would have taken without start-up and without the profiler."""
         if not self.step_count:
             return 0.0
-        own = self.seconds - self.phases[:, _PROFILER]
-        return float(
-            own[self.is_usual].mean() * self.step_count + own[~self.is_step & ~self.is_start_up].sum()
-        )
+        own = self.without_profiler
+        return self.in_steps_s(own) + float(own[~self.is_step & ~self.is_start_up].sum())
+
+    @property
+    def without_profiler(self) -> np.ndarray:
+        return self.seconds - self.phases[:, _PROFILER]
+
+    def in_steps_s(self, seconds: np.ndarray) -> float:
+        """Sums `seconds` over the steps. Start-up and traced ones count no more than usual ones would."""
+        usual, others = seconds[self.is_usual], seconds[self.is_step & ~self.is_usual]
+        usual_s, others_s = float(usual.sum(dtype=np.float64)), float(others.sum(dtype=np.float64))
+        return usual_s + min(others_s, usual_s / len(usual) * len(others))
 
 
 def streams_of(record: Record) -> list[Stream]:

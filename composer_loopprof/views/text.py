@@ -27,7 +27,7 @@ def _sections(report: Report) -> Iterator[list[str]]:
     if not report["streams"]:
         yield ["No step has been timed."]
         return
-    yield findings_section(report["findings"]) or ["Nothing to fix was found."]
+    yield findings_section(report["findings"]) or paragraph(without_findings(report))
     for name, stream in sorted(report["streams"].items(), key=lambda item: -item[1]["wall_s"]):
         yield [*_stream_heading(name, stream), *_phases(stream)]
         yield _calls("callback", stream["callbacks"], stream["wall_s"])
@@ -37,10 +37,17 @@ def _sections(report: Report) -> Iterator[list[str]]:
         yield _slowest_steps(stream)
         yield from _traced_work(stream)
     yield _traces(report["traces"], report["run"]["folder"])
-    yield _overhead(report["overhead"])
+    yield _overhead(report["overhead"], any(stream["traced_steps"] for stream in report["streams"].values()))
     if others := report["other_runs"]:
         listed = "; ".join(f"{other['number']}: {other['name']}, {other['started']}" for other in others[-5:])
         yield paragraph(f"This folder has {counted(len(others), 'other run')} (choose with --run). {listed}")
+
+
+def without_findings(report: Report) -> str:
+    """What to say when there is no finding."""
+    if report.get("damage"):
+        return "The record is incomplete. What could be read gives no finding, but the rest was not checked."
+    return "Nothing to fix was found."
 
 
 def _heading(run: dict[str, Any]) -> list[str]:
@@ -179,12 +186,14 @@ def _traces(traces: list[dict[str, Any]], folder: str) -> list[str]:
     return lines
 
 
-def _overhead(cost: dict[str, Any]) -> list[str]:
+def _overhead(cost: dict[str, Any], has_traced_steps: bool) -> list[str]:
     text = f"The profiler cost {duration(cost['total_s'])} ({percent(cost['share'] or 0)}): "
     text += f"{duration(cost['saving_s'])} to start and save traces, "
     if cost["traced_steps_s"] is not None:
         text += f"{duration(cost['traced_steps_s'])} in slower traced steps, "
     text += f"and about {duration(cost['timing_s'])} to time all steps."
+    if has_traced_steps and cost["traced_steps_s"] is None:
+        text += " What tracing added to its steps could not be told from their own time, and is not counted."
     if slower := cost["slower_after_cycle"]:
         text += (
             f" Steps stayed {slower:.0%} slower after the first cycle. On a GPU that can be CUPTI staying "

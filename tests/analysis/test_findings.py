@@ -54,10 +54,14 @@ def test_one_cause_gives_one_finding(plant, kind, subject, seconds):
     assert finding["rank"] is None and finding["evidence"] and finding["advice"]
 
 
-@pytest.mark.parametrize("traced", [(), range(100, 1000, 100)])
-def test_memory_that_cycles_keep_is_no_leak(traced):
-    found = findings_of(add("rss_gb", np.arange(1000) // 100 * 0.1), steps=1000, traced=traced)
-    assert named(found) == ([] if traced else [("memory_growth", "process memory")])
+def test_memory_that_the_first_two_cycles_keep_is_no_leak():
+    plant = together(add("rss_gb", 0.3, slice(300, None)), add("rss_gb", 0.3, slice(600, None)))
+    assert findings_of(plant, steps=1000, traced=[300, 600]) == []
+
+
+def test_memory_that_grows_with_every_cycle_is_a_leak():
+    found = findings_of(add("rss_gb", np.arange(1000) // 100 * 0.1), steps=1000, traced=range(100, 1000, 100))
+    assert named(found) == [("memory_growth", "process memory")]
 
 
 def test_several_causes_come_largest_first():
@@ -125,8 +129,9 @@ def test_workers_that_fall_behind_are_not_stalls():
     [
         ({"num_workers": 0}, 64, "Set num_workers=3 and persistent_workers=True."),
         ({"num_workers": 2, "persistent_workers": True}, 64, "Set num_workers=7."),
-        ({"num_workers": 0}, 2, "Set num_workers=1 and persistent_workers=True. Keeping up would take"),
+        ({"num_workers": 0}, 2, "Set num_workers=1 and persistent_workers=True. That alone will not keep up"),
         ({"num_workers": 4}, 4, "More workers help only"),
+        ({"num_workers": 0}, 1, "More workers help only"),
         ({}, 4, "Load batches in background workers"),
     ],
 )

@@ -9,6 +9,7 @@ from ...analysis.ranks import RankSteps
 from ...analysis.report import Report
 from ...analysis.streams import Stream
 from ...words import PHASES, storable
+from ..text import without_findings
 from .flames import run_flame
 from .series import counter_series, heat_map, step_series
 from .timelines import slow_step_timeline
@@ -29,6 +30,7 @@ def page_data(
         "other_runs": report.get("other_runs", []),
         "notices": [storable(line) for line in (*report.get("damage", ()), *report["warnings"])],
         "findings": report["findings"],
+        "without_findings": without_findings(report),
         "streams": shown,
         "cycles": [{**cycle.facts, "id": cycle.id, "absence": cycle.absence} for cycle in cycles],
         "unlisted_cycles": max(0, len(report["traces"]) - len(cycles)),

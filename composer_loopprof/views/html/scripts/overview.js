@@ -52,7 +52,7 @@ function findingsCard() {
       {},
       page.findings.map((finding) => item(finding, page)),
     );
-    fill(body, page.findings.length ? list : el("p.healthy", {}, "Nothing to fix was found."));
+    fill(body, page.findings.length ? list : el("p.healthy", {}, page.without_findings));
   }
   return { root, show };
 }
