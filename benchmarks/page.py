@@ -7,8 +7,8 @@ from pathlib import Path
 
 from composer_loopprof import load
 from composer_loopprof.views.html import render_html
-from tests.page.reading import painted
 from tests.support import browser
+from tests.views.page.reading import painted
 
 from .measure import interleaved, show
 from .simulated import write_run

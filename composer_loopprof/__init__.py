@@ -8,13 +8,16 @@ if TYPE_CHECKING:
     from .profiler import Profiler
     from .record.markers import Marker
     from .schedule import ProfilerAction, cyclic_schedule
-    from .summary import load
+    from .summary import Summary, load
+
+__version__ = "0.1.0"
 
 __all__ = [
     "JSONTraceHandler",
     "Marker",
     "Profiler",
     "ProfilerAction",
+    "Summary",
     "TraceHandler",
     "cyclic_schedule",
     "load",
@@ -26,6 +29,7 @@ _MODULES = {
     "Marker": "record.markers",
     "Profiler": "profiler",
     "ProfilerAction": "schedule",
+    "Summary": "summary",
     "TraceHandler": "handlers",
     "cyclic_schedule": "schedule",
     "load": "summary",
@@ -39,4 +43,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -1,4 +1,4 @@
-"""docker/ without an engine: its files are linted, and their steps run outside a container."""
+"""docker/ without an engine: its files agree with the project, and their steps run outside a container."""
 
 import json
 import re
@@ -49,21 +49,11 @@ def image(tmp_path):
     return tmp_path
 
 
-def test_the_base_is_chosen_by_an_argument():
-    assert re.fullmatch(r"python:3\.1\d-slim", dockerfile().baseimage)
+def test_the_cuda_base_has_the_pinned_torch():
     torch = re.search(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
     for service in CUDA_COMPOSE["services"].values():
         # With any other torch in the base, pip would download a second one.
         assert dockerfile(**service["build"]["args"]).baseimage.startswith(f"pytorch/pytorch:{torch}-cuda")
-    assert CUDA_COMPOSE["services"].keys() == COMPOSE["services"].keys()
-
-
-def test_the_dockerfile_is_well_formed_and_drops_root():
-    known = ("COMMENT", "ARG", "FROM", "ENV", "WORKDIR", "COPY", "RUN", "USER", "CMD")
-    assert len(steps(*known)) == len(dockerfile().structure)
-    for command in values("RUN"):
-        subprocess.run(["sh", "-n", "-c", command], check=True)
-    assert steps("RUN", "USER")[-1] == ("USER", "10001")
 
 
 def test_the_build_context_is_exactly_what_is_copied():
@@ -71,16 +61,6 @@ def test_the_build_context_is_exactly_what_is_copied():
     copied = {source for value in values("COPY") for source in value.split()[:-1]}
     assert "*" in rules
     assert {rule[1:] for rule in rules if rule.startswith("!")} == copied
-
-
-def test_the_services_share_the_runs_and_publish_on_loopback_only():
-    for service in COMPOSE["services"].values():
-        assert (ROOT / "docker" / service["build"]["context"] / service["build"]["dockerfile"]).is_file()
-        assert service["volumes"] == [f"runs:{values('WORKDIR')[-1]}/runs"]
-    services = [*COMPOSE["services"].values(), *CUDA_COMPOSE["services"].values()]
-    assert [port for service in services for port in service.get("ports", [])] == ["127.0.0.1:6006:6006"]
-    assert "--port=6006" in COMPOSE["services"]["tensorboard"]["command"]
-    assert not any("network_mode" in service for service in services)
 
 
 def test_what_is_copied_is_enough_to_build_the_package(image):

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
+from .. import __version__
 from . import capture, compare, merge, report, run, status, train
 from .common import BadInput, emit, tell
 
@@ -15,8 +16,8 @@ class _Parser(argparse.ArgumentParser):
         tell(f"{message} (see `{self.prog} --help`)")
         self.exit(2)
 
-    def print_help(self, file: object = None) -> None:
-        emit(self.format_help().rstrip(), None)
+    def _print_message(self, message: str, file: object = None) -> None:
+        emit(message.rstrip(), None)  # the help or the version; argparse's own would hide a failing stdout
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="loopprof", description="Where a PyTorch training loop's time goes.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]

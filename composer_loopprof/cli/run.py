@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    """This process becomes the script's, so its arguments, signals and exit status need no passing on."""
+    """Replaces this process with the script's, so that signals and the exit status need no passing on."""
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     command, environment = _command(program, arguments.is_module), dict(os.environ)
     with users_input():

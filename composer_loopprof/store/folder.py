@@ -15,7 +15,7 @@ MAX_RECORD_BYTES = 2 * 10**9
 
 
 class RunFolder:
-    """Raises ValueError if there is no run to read. Damage that leaves something to read is in `damage`."""
+    """The runs in a folder. Raises ValueError if there is none; lesser damage is listed in `damage`."""
 
     def __init__(self, location: str, local: Path | None = None, only_rank: int | None = None) -> None:
         self.location = location
@@ -53,7 +53,7 @@ class RunFolder:
             self.damage.append(line)
 
     def run(self, number: int | None = None) -> Run:
-        """Counted from 1, oldest first. The default is the newest."""
+        """Picks a run, counted from 1 and oldest first. The default is the newest."""
         if number is not None and not 1 <= number <= len(self.runs):
             raise ValueError(f"{self.location} has no run {number}; its newest is run {len(self.runs)}")
         return self.runs[-1 if number is None else number - 1]

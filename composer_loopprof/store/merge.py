@@ -13,7 +13,7 @@ _PROCESS_METADATA = ("process_name", "process_labels", "process_sort_index")
 
 
 def merge(sources: Sequence[str], read: Callable[[str], Trace]) -> tuple[dict[str, Any], Iterator[Event]]:
-    """The header and the events. One trace at a time is in memory, so each is read twice."""
+    """Returns the merged header and events. One trace at a time is in memory, so each is read twice."""
     base_ns = min(_first_second(read(source)) for source in sources)
     return {"schemaVersion": 1, "baseTimeNanoseconds": base_ns}, _events(sources, read, base_ns)
 

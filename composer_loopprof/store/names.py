@@ -48,6 +48,11 @@ def is_url(folder: object) -> bool:
     return "://" in str(folder)
 
 
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether a path lies in a folder, with every link followed."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def check_template(argument: str, template: object, known: Mapping[str, Any]) -> None:
     if template is None:
         return

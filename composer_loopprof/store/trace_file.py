@@ -28,7 +28,7 @@ _Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Event(Struct, omit_defaults=True, gc=False):
-    """Times are microseconds. `args` stay unparsed: they are most of a trace, and few are needed."""
+    """One trace event, timed in microseconds. `args` stay unparsed: they are large, and few are needed."""
 
     ph: str
     name: str = ""
@@ -182,7 +182,7 @@ def _is_event(text: bytes) -> bool:
 
 
 def write_events(file: IO[bytes] | gzip.GzipFile, events: Iterable[Event]) -> None:
-    """The inside of a JSON array, in batches, so that no second copy of the trace is held."""
+    """Writes the inside of a JSON array, in batches, so that no second copy of the trace is held."""
     remaining, separator = iter(events), b""
     while batch := list(islice(remaining, 2000)):
         file.write(separator + msgspec.json.encode(batch)[1:-1])

@@ -27,7 +27,7 @@ def shell(line, stdout=subprocess.PIPE, **variables):
     return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=environment)
 
 
-@pytest.mark.parametrize("command", ["report t.json", "merge t.json", "--help"])
+@pytest.mark.parametrize("command", ["report t.json", "merge t.json", "--help", "--version"])
 @pytest.mark.parametrize(("redirection", "reason"), [(">/dev/full", "No space left"), (">&-", "is closed")])
 def test_a_failing_stdout_gives_one_line(command, redirection, reason):
     done = shell(f"{command} {redirection}")

@@ -4,8 +4,8 @@ import os
 from types import SimpleNamespace
 
 from benchmarks.simulated import write_run
-from composer_loopprof import log_folder
-from composer_loopprof.tab import LoopprofPlugin
+from composer_loopprof.tensorboard_plugin import log_folder
+from composer_loopprof.tensorboard_plugin.tab import LoopprofPlugin
 
 
 def test_a_large_log_folder_is_seldom_searched(monkeypatch, clock):

@@ -11,7 +11,7 @@ import msgspec
 from ...analysis.digest import digest
 from ...analysis.report import Report
 from ...store import trace_file
-from ...store.names import RECORDS, is_url
+from ...store.names import RECORDS, is_inside, is_url
 from ...words import ranges, storable
 from .flames import cycle_flame
 from .timelines import trace_timeline
@@ -48,14 +48,6 @@ class Cycle:
             return {"flame": flame, "timeline": trace_timeline(trace)}, content
         except (ValueError, TypeError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
             raise Unreadable(storable(f"The trace cannot be read: {error}.")) from None
-
-
-def is_inside(path: Path, folder: Path) -> bool:
-    """With every link followed."""
-    try:
-        return path.resolve(strict=True).is_relative_to(folder.resolve())
-    except (OSError, RuntimeError):
-        return False
 
 
 def refusal(folder: str) -> str | None:

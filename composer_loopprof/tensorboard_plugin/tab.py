@@ -17,7 +17,7 @@ _ENTRY = 'export function render() { location.replace(new URL("index.html", docu
 
 
 class LoopprofPlugin(TBPlugin):
-    """A request names a run folder and a cycle by a key from our own listings, never by a path."""
+    """Serves the page. A request names a run folder or a cycle by a key from our listings, never a path."""
 
     plugin_name = "loopprof"
 
@@ -47,7 +47,7 @@ class LoopprofPlugin(TBPlugin):
         }
 
     def _document(self, request: Request) -> Response:
-        from .views.html.document import document, scripts
+        from ..views.html.document import document, scripts
 
         hashes = [b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts()]
         return Respond(request, document("Runs"), "text/html", csp_scripts_sha256s=hashes)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from .analysis.report import empty_report
-from .store.names import RECORDS, TRACES, is_url
-from .summary import Summary, load
-from .views.html.data import packed, page_data
-from .views.html.traces import Cycle, Unreadable, cycles_of, is_inside, refusal
-from .words import storable
+from ..analysis.report import empty_report
+from ..store.names import RECORDS, TRACES, is_inside, is_url
+from ..summary import Summary, load
+from ..views.html.data import packed, page_data
+from ..views.html.traces import Cycle, Unreadable, cycles_of, refusal
+from ..words import storable
 
 _SEARCH_EVERY_S = 5
 # A large log folder is searched less often, so that searching takes at most this share of the time.
@@ -25,6 +25,8 @@ _DOWNLOAD_EVERY_S = 30
 
 @dataclass(frozen=True)
 class Page:
+    """One run's page, packed, and the traces that it offers."""
+
     version: str
     content: bytes
     folder: Path
@@ -33,7 +35,7 @@ class Page:
     def _cycle(self, key: str) -> Cycle:
         cycle = self.cycles.get(key)
         # Checked again, because a link may have taken the file's place since the page was made.
-        if cycle is None or cycle.path is None or not is_inside(cycle.path, self.folder):
+        if not (cycle and cycle.path and cycle.path.exists() and is_inside(cycle.path, self.folder)):
             raise FileNotFoundError("The run folder does not have that trace any more.")
         return cycle
 
@@ -51,7 +53,7 @@ class Page:
 
 
 class LogFolder:
-    """A URL is taken as one run folder: searching a bucket again and again would be slow, and billed."""
+    """Finds run folders and makes their pages. A URL is one run folder, as searching a bucket is billed."""
 
     def __init__(self, location: str) -> None:
         self._location = os.path.expanduser(location)
@@ -70,7 +72,7 @@ class LogFolder:
             return self._found
 
     def _search(self) -> Iterator[tuple[str, str, str]]:
-        """The start of each folder's newest attempt, the folder's name, and its location. Follows no link."""
+        """Yields each run folder's latest start time, name and location. Follows no link."""
         if is_url(self._location):
             yield "", ".", self._location
             return

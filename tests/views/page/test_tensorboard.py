@@ -18,7 +18,7 @@ from werkzeug.test import Client
 
 from benchmarks.simulated import write_run
 from composer_loopprof import Profiler, cyclic_schedule
-from composer_loopprof.tab import LoopprofPlugin
+from composer_loopprof.tensorboard_plugin.tab import LoopprofPlugin
 from tests.support import browser
 from tests.support.processes import tensorboard, wait_for
 from tests.support.traces import trace_paths
@@ -220,10 +220,11 @@ def test_without_a_run_it_is_inactive(copied, logdir):
 def test_it_starts_without_torch_or_the_rest_of_the_package(trained):
     script = f"""
 import sys
-from composer_loopprof.tab import LoopprofPlugin, TBContext
+from composer_loopprof.tensorboard_plugin.tab import LoopprofPlugin, TBContext
 plugin = LoopprofPlugin(TBContext(logdir={str(trained)!r}))
 plugin.get_plugin_apps()
-assert [name for name in sys.modules if name.startswith("composer_loopprof.")] == ["composer_loopprof.tab"]
+ours = [name for name in sys.modules if name.startswith("composer_loopprof.")]
+assert sorted(ours) == ["composer_loopprof.tensorboard_plugin", "composer_loopprof.tensorboard_plugin.tab"]
 assert plugin.is_active() and "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,1 @@
+"""The TensorBoard plugin: its routes, and the runs that it finds."""
