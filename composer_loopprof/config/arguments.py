@@ -6,8 +6,7 @@ import reprlib
 import types
 import typing
 from abc import ABCMeta
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import EnumMeta
 from typing import Any
 
@@ -30,7 +29,7 @@ def check_keys(document: Document, path: str, keys: Iterable[Any], known: Collec
 def check_arguments(
     document: Document, path: str, block: Any, target: Callable[..., Any], also: Collection[str] = ()
 ) -> None:
-    """Keys in `also` are allowed, and left for the caller to check."""
+    """Refuses unknown keys and values of the wrong type. Keys in `also` are left for the caller to check."""
     if not isinstance(block, Mapping):
         raise wrong_value(document, path, "indented `key: value` lines", block)
     try:
@@ -41,7 +40,7 @@ def check_arguments(
         check_keys(document, path, block, {*parameters, *also})
     for key, parameter in parameters.items():
         is_set = key in block and key not in also and block[key] is not parameter.default
-        if is_set and (expected := _mismatch(block[key], _annotation(target, parameter))):
+        if is_set and (expected := _mismatch(block[key], parameter.annotation)):
             raise wrong_value(document, joined(path, key), expected, block[key])
 
 
@@ -49,7 +48,10 @@ def parameters_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     # A generic class's own signature can be that of __new__, which takes anything.
     if inspect.isclass(target) and inspect.isfunction(target.__init__):
         target = types.MethodType(target.__init__, target)
-    return dict(inspect.signature(target).parameters)
+    try:
+        return dict(inspect.signature(target, eval_str=True).parameters)
+    except Exception:  # an annotation may name what was imported only for type checkers
+        return dict(inspect.signature(target).parameters)
 
 
 def wrong_value(document: Document, path: str, expected: str, value: Any) -> ValueError:
@@ -57,47 +59,24 @@ def wrong_value(document: Document, path: str, expected: str, value: Any) -> Val
     return document.error(path, f"expected {expected}, not {reprlib.repr(value)}{hint and f'; {hint}'}")
 
 
-def _annotation(target: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    annotation = parameter.annotation
-    if isinstance(annotation, str):
-        with suppress(Exception):  # it may name what was imported only for type checkers
-            holder = types.SimpleNamespace(__annotations__={"value": annotation})
-            return typing.get_type_hints(holder, vars(inspect.getmodule(target)))["value"]
-    return annotation
-
-
 def _mismatch(value: Any, annotation: Any) -> str:
-    """What was expected, if the value surely does not fit. In any doubt the target is left to judge."""
-    if type(value) not in (*_SCALARS, list, dict) or (isinstance(value, dict) and "_target_" in value):
-        return ""
+    """Says what was expected, if the value surely does not fit. In any doubt the target is left to judge."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    expected = []
-    for kind in typing.get_args(annotation) if is_union else (annotation,):
-        origin, items = typing.get_origin(kind), typing.get_args(kind)
-        if origin is Sequence and items and _is_scalar(items[0]):
-            if all(_fits(member, items[0]) for member in (value if isinstance(value, list) else [value])):
-                return ""
-            expected.append(f"a list in which each is {_SCALARS[items[0]]}")
-        elif _is_scalar(kind):
-            if _fits(value, kind):
-                return ""
-            expected.append(_SCALARS[kind])
-        elif origin is not os.PathLike and (isinstance(value, list | dict) or not _is_object(kind)):
-            return ""
-    return "" if expected == ["null"] else " or ".join(expected)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    if type(value) not in _SCALARS and annotation is not bool:  # any list or block would pass for true
+        return ""
+    if type(value) in kinds or (type(value) is int and float in kinds):
+        return ""
+    if any(_may_take_scalars(typing.get_origin(kind) or kind) for kind in kinds if kind not in _SCALARS):
+        return ""
+    expected = " or ".join(_SCALARS[kind] for kind in kinds if kind in _SCALARS)
+    return "" if expected == "null" else expected
 
 
-def _is_scalar(kind: Any) -> bool:
-    return isinstance(kind, type) and kind in _SCALARS
-
-
-def _is_object(kind: Any) -> bool:
-    """A class that no scalar is or stands for, such as Tensor."""
-    return isinstance(kind, type) and not isinstance(kind, ABCMeta | EnumMeta) and kind not in (object, Any)
-
-
-def _fits(value: Any, kind: type) -> bool:
-    return type(value) is kind or (kind is float and type(value) is int)
+def _may_take_scalars(kind: Any) -> bool:
+    """True for Literal, Enum, Sequence or Number, say, and false for Tensor or a path."""
+    is_class = isinstance(kind, type) and kind not in (object, Any)
+    return kind is not os.PathLike and (not is_class or isinstance(kind, ABCMeta | EnumMeta))
 
 
 def _hint(value: Any, expected: str) -> str:

@@ -15,6 +15,7 @@ _INNER_BLOCKS = ("schedule", "json_trace_handler")
 
 
 def from_document(profiler: Callable[..., T], document: Document) -> T | None:
+    """Builds a profiler from a document's `profiler:` block, or returns None if that is empty."""
     keys = document.top_keys()
     if "profiler" not in keys:
         raise document.error("", f"there is no `profiler` key{_what_was_meant(profiler, keys)}")
@@ -24,12 +25,13 @@ def from_document(profiler: Callable[..., T], document: Document) -> T | None:
     if (block := document.value("profiler")) is not None:
         return _from_block(profiler, document, block)
     for key in keys[keys.index("profiler") + 1 :][:1]:
-        if key in _settings(profiler) and key != "folder":  # a job may well have a folder of its own
-            raise document.error(key, "is outside the empty `profiler:` block above it; indent it")
+        if str(key).strip() in _settings(profiler) and key != "folder":  # a job may have its own folder
+            raise document.error(repr(key), "is outside the empty `profiler:` block; indent it with spaces")
     return None
 
 
 def from_config(profiler: Callable[..., T], mapping: Mapping[str, Any] | None) -> T | None:
+    """Builds a profiler from a mapping that is the block, or that has one."""
     if mapping is None:
         return None
     document = from_mapping(mapping)
@@ -82,6 +84,6 @@ def _settings(profiler: Callable[..., Any]) -> list[str]:
 
 
 def _are_settings(profiler: Callable[..., Any], keys: Sequence[Any]) -> bool:
-    """At least half of them, misspelt or not: one proves little, as a job has a `scheduler` of its own."""
+    """Whether half the keys resemble settings. One proves little: a job has a `scheduler` of its own."""
     known = _settings(profiler)
     return 2 * sum(bool(get_close_matches(str(key), known, cutoff=0.8)) for key in keys) >= len(keys)

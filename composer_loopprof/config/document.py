@@ -18,6 +18,8 @@ from .limits import MAX_BYTES, check_references, check_size
 
 @dataclass(frozen=True)
 class Document:
+    """A configuration, with the name of its file for error messages."""
+
     source: str
     root: DictConfig
     unresolved: Any = None  # a file's content as plain data; the limits are for files only
@@ -30,7 +32,7 @@ class Document:
         return list(self.root)
 
     def value(self, key: str) -> Any:
-        """One top-level value as plain data. The others may need resolvers that only their job has."""
+        """Resolves one top-level value to plain data. The others may need their job's own resolvers."""
         with _reading(self.source):
             check_references(self.unresolved, key)
             value = self.root[key]
@@ -40,11 +42,14 @@ class Document:
 
 
 def read_file(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Document:
+    """Reads a YAML file, and applies `dotted.key=value` overrides."""
     source = os.fspath(path)
     with _reading(source):
         with open(source, "rb") as file:
             content = file.read(MAX_BYTES + 1)
-        _check_content(content)
+        check_size(content)
+        if not isinstance(yaml.compose(content, yaml.SafeLoader), yaml.MappingNode | None):
+            raise ValueError("expected `key: value` lines at the top level")
         root: Any = OmegaConf.load(io.BytesIO(content))
     in_file = set(root)
     for override in [overrides] if isinstance(overrides, str) else overrides:
@@ -62,19 +67,6 @@ def from_mapping(mapping: Mapping[str, Any]) -> Document:
         return Document("", OmegaConf.create(dict(mapping), flags={"allow_objects": True}))
 
 
-def _check_content(content: bytes) -> None:
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-    text = yaml.reader.Reader(content).buffer.removesuffix("\0")
-    for number, line in enumerate(text.splitlines(), 1):
-        # To YAML it is a letter, so a block pasted from a web page would parse as something else.
-        if (key := re.match(r"[\s-]*\w+:\s?", line)) and "\xa0" in key[0]:
-            raise ValueError(f"line {number}: it has a no-break space (U+00A0); type a plain one")
-    check_size(text)
-    if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
-        raise ValueError("expected `key: value` lines at the top level")
-
-
 def _apply(root: DictConfig, override: str) -> None:
     key, equals, text = override.partition("=")
     if not key or not equals:
@@ -84,13 +76,13 @@ def _apply(root: DictConfig, override: str) -> None:
     if re.match(r"\{\w+(:\S*)?\}", text):  # `folder={run_name}/x` is text, not the start of a mapping
         OmegaConf.update(root, key, text)
     else:
-        check_size(text)
+        check_size(text.encode())
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         OmegaConf.update(root, key, parsed["value"])
 
 
 def _check_variable(unresolved: Any, name: str) -> None:
-    """No signature checks a variable's name, so a misspelt one would change nothing, silently."""
+    """Refuses an override of a variable that does not exist, which would silently change nothing."""
     declared = unresolved.get("variables")
     if isinstance(declared, dict) and name not in declared and f"variables.{name}}}" not in str(unresolved):
         raise ValueError(f"there is no such variable; {suggestion(name, map(str, declared))}")
@@ -110,14 +102,8 @@ def _reading(source: str) -> Iterator[None]:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-        problem = str(error.problem)
-        if str(error.context).startswith("expected a single document"):
-            problem = "a second document starts here; remove the `---`"
-        elif "'`'" in problem:
-            problem = "a backquote is not YAML; remove the Markdown fence"
-        elif "\\t" in problem:
-            problem = "YAML allows no tab here; use spaces"
-        elif re.search(r":\s+\{\w+\}[^\n]*\Z", (mark.buffer or "")[: mark.pointer]):
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        if re.search(r":\s+\{\w+\}[^\n]*\Z", (mark.buffer or "")[: mark.pointer]):
             problem += "; put quotes around a value that starts with a {placeholder}"
         return f"line {mark.line + 1}: {problem}"
     if isinstance(error, yaml.reader.ReaderError):

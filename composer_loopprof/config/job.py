@@ -18,7 +18,7 @@ _LISTS_OF_OBJECTS = ("eval_dataloader", "schedulers", "callbacks", "algorithms",
 
 
 def build_trainer(document: Document) -> Any:
-    """Checks the whole file first, so that a typo does not wait for the model and the data."""
+    """Builds the Trainer. The whole file is checked first, so that a typo does not wait for the model."""
     arguments = _checked_arguments(document)
     profiler = from_document(Profiler, document) if "profiler" in document.top_keys() else None
     if arguments.get("seed") is not None:  # the Trainer would seed only after the weights are drawn

@@ -14,8 +14,10 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([^${}:,\s]*)")
 _Path = tuple[str, ...]
 
 
-def check_size(text: str) -> None:
-    """Counts values without building any."""
+def check_size(text: bytes) -> None:
+    """Refuses YAML that is past a limit. It counts values without building any."""
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
     values = 0
     open_nodes: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
@@ -38,7 +40,7 @@ def check_size(text: str) -> None:
 
 
 def check_references(unresolved: Any, key: str) -> None:
-    """`${...}` can multiply as aliases do, so follow the references under `key` before OmegaConf does."""
+    """Refuses `${...}` references under `key` that multiply past the limits, before OmegaConf meets them."""
     pending: list[_Path] = [(key,)]
     values = characters = 0
     while pending:
@@ -59,7 +61,7 @@ def check_references(unresolved: Any, key: str) -> None:
 
 
 def _follow(node: Any, path: _Path) -> tuple[_Path, Any]:
-    """Stops early at text, which may be another reference. A path that leads nowhere gives None."""
+    """Finds the node at a path, or None. It stops early at text, which may be another reference."""
     for depth, name in enumerate(path):
         if isinstance(node, dict) and name in node:
             node = node[name]

@@ -33,7 +33,7 @@ def check_targets(document: Document, path: str, node: Any) -> None:
 
 
 def build(document: Document, path: str, node: Any, *first: Any) -> Any:
-    """Inner blocks first. `first` goes before the arguments of the outermost."""
+    """Calls every target under `node`, inner ones first. `first` goes before the outermost's arguments."""
     if isinstance(node, list):
         return [build(document, joined(path, index), item) for index, item in enumerate(node)]
     if not isinstance(node, dict):
@@ -48,6 +48,7 @@ def build(document: Document, path: str, node: Any, *first: Any) -> Any:
 
 
 def call(document: Document, path: str, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a target, and reports what it raises as an error at `path`."""
     try:
         return target(*args, **kwargs)
     except Exception as error:  # libraries refuse a bad value with anything, asserts included
@@ -78,16 +79,14 @@ def _check_block(document: Document, path: str, block: dict[str, Any]) -> None:
 def _resolve(name: str) -> Any:
     try:
         return resolve_name(name)
-    except AttributeError:
-        if not (parts := re.fullmatch(r"(.+)[.:](\w+)", name)):
-            raise
-    owner_name, last = parts.groups()
-    owner = _resolve(owner_name)
-    if hasattr(owner, "__path__") and find_spec(submodule := f"{owner.__name__}.{last}"):
+    except AttributeError as error:
+        owner: Any = error.obj
+        missing = error.name or name
+    if hasattr(owner, "__path__") and find_spec(submodule := f"{owner.__name__}.{missing}"):
         import_module(submodule)  # resolve_name hides why a submodule failed to import
     public = [member for member in dir(owner) if not member.startswith("_")]
-    in_another_case = [member for member in public if member.lower() == last.lower()]  # AdamW, not Adam
-    raise ImportError(f"{owner_name} has no `{last}`; {suggestion(last, in_another_case or public)}")
+    in_another_case = [member for member in public if member.lower() == missing.lower()]  # AdamW, not Adam
+    raise ImportError(f"there is no `{missing}`; {suggestion(missing, in_another_case or public)}")
 
 
 def _is_misspelt_target(key: Any, value: Any) -> bool:
