@@ -19,7 +19,7 @@ from .store import composer_json, frames, trace_file
 from .store.assemble import assemble
 from .store.cycles import CycleJob, JobFiles, Reply, Request
 from .store.memory_timeline import write_memory_timeline
-from .store.names import PENDING, TRACES, Output, free_version, path_part, versioned
+from .store.names import PENDING, TRACES, Output, free_version, is_inside, path_part, versioned
 
 if TYPE_CHECKING:  # it brings numpy, which would triple the helper's start-up time
     from .store.runs import Run
@@ -35,8 +35,8 @@ def finish(files: JobFiles, job: CycleJob, taken: Collection[str] = ()) -> list[
         assert path is not None
         if output.kind == "trace":
             trace_file.write(path, trace.header, trace.events)
-            is_inside = path.is_relative_to(files.run_folder)
-            job.note.path = (path.relative_to(files.run_folder) if is_inside else path).as_posix()
+            is_own = path.is_relative_to(files.run_folder)
+            job.note.path = (path.relative_to(files.run_folder) if is_own else path).as_posix()
             job.note.digest = digest(trace)
             _add_note(files, job)
         elif output.kind == "events":
@@ -75,7 +75,7 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
         if owner is None or (owner.is_alive() and not files.abandoned.exists()):
             continue
         used = (files.job, files.export, files.memory, files.notes, files.lock)
-        if not all(_is_inside(path, run_folder) for path in used):
+        if not all(is_inside(path, run_folder) for path in used):
             yield f"{files.job} leads out of the folder"
             continue
         try:
@@ -84,7 +84,7 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
                 # The job's own paths are not trusted here: the folder may be moved, or someone else's.
                 name = "/".join(map(path_part, Path(job.outputs[0].name).parts[-2:]))
                 job.outputs = [Output("trace", str(run_folder / TRACES), name)]
-                if not _is_inside(_destination(job.outputs[0], ()), run_folder):
+                if not is_inside(_destination(job.outputs[0], ()), run_folder):
                     raise ValueError("its trace would be written outside the folder")
                 finish(files, job)
         except Timeout:
@@ -94,10 +94,6 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
                 yield f"{files.job} could not be finished: {error}"
             else:
                 files.lock.unlink(missing_ok=True)
-
-
-def _is_inside(path: Path, folder: Path) -> bool:
-    return path.resolve().is_relative_to(folder.resolve())
 
 
 def _answer(request: Request) -> Reply:

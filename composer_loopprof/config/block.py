@@ -25,8 +25,8 @@ def from_document(profiler: Callable[..., T], document: Document) -> T | None:
     if (block := document.value("profiler")) is not None:
         return _from_block(profiler, document, block)
     for key in keys[keys.index("profiler") + 1 :][:1]:
-        if str(key).strip() in _settings(profiler) and key != "folder":  # a job may have its own folder
-            raise document.error(repr(key), "is outside the empty `profiler:` block; indent it with spaces")
+        if key in _settings(profiler) and key != "folder":  # a job may well have a folder of its own
+            raise document.error(key, "is outside the empty `profiler:` block above it; indent it")
     return None
 
 

@@ -47,6 +47,8 @@ def read_file(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Do
     with _reading(source):
         with open(source, "rb") as file:
             content = file.read(MAX_BYTES + 1)
+        if re.search(rb"(?m)^[ -]*(\w+: ?)?\xc2\xa0", content):  # YAML would read it as part of a key
+            raise ValueError("it has no-break spaces (U+00A0), as pasted text may; type plain ones")
         check_size(content)
         if not isinstance(yaml.compose(content, yaml.SafeLoader), yaml.MappingNode | None):
             raise ValueError("expected `key: value` lines at the top level")

@@ -15,6 +15,7 @@ _PREAMBLE = struct.Struct("<8sI")
 # The length twice, once inverted, tells a damaged length from a frame that a kill cut short.
 _LENGTH = struct.Struct("<II")
 _ALL_BITS = 0xFFFFFFFF
+_MAX_FRAME_BYTES = 500 * 10**6  # once unpacked; a larger one counts as damage
 
 T = TypeVar("T")
 
@@ -63,6 +64,6 @@ def read(path: Path, content: type[T]) -> Iterator[T]:
             if len(packed := file.read(length)) < length:
                 return
             try:
-                yield decoder.decode(zlib.decompress(packed))
+                yield decoder.decode(zlib.decompressobj().decompress(packed, _MAX_FRAME_BYTES))
             except (zlib.error, msgspec.DecodeError):
                 raise DamagedFile(damage) from None

@@ -154,7 +154,7 @@ def _parse_valid(content: bytes) -> Trace:
 def _join_pairs(events: list[Event]) -> None:
     """Makes each begin event a span that lasts until its end event, or else until the last of them."""
     events.sort(key=lambda event: event.start)
-    open_spans = defaultdict(list)
+    open_spans: dict[object, list[Event]] = defaultdict(list)
     for event in events:
         stack = open_spans[event.pid, event.tid]
         if event.ph == "B":

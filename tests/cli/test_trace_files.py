@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import write_run
 from composer_loopprof import JSONTraceHandler, Profiler
+from composer_loopprof.store import frames
+from composer_loopprof.store.schema import Chunk
 from tests.support.core import short_run
 from tests.support.traces import spans
 
@@ -69,6 +71,14 @@ def test_a_record_past_the_limit(loopprof):
     [record] = Path(write_run("run", steps=10)).rglob("*.record")
     os.truncate(record, 2 * 10**9 + 1)
     assert_refused(loopprof("report", "run"), "limit of 2,000 MB")
+
+
+def test_a_frame_that_unpacks_past_the_limit(loopprof, monkeypatch):
+    [record] = Path(write_run("run", steps=10)).rglob("*.record")
+    frames.append(record, Chunk(warnings=["x" * 10**6]))
+    monkeypatch.setattr(frames, "_MAX_FRAME_BYTES", 10**6)
+    status, _, error = loopprof("report", "run")
+    assert status == 0 and "is damaged after byte" in error
 
 
 @both_commands

@@ -55,7 +55,7 @@ def test_an_empty_block_is_off(content):
 
 
 def test_empty_braces_are_the_defaults():
-    assert read("profiler: {}").schedule == cyclic_schedule()
+    assert read("profiler: {}").schedule == Profiler().schedule
 
 
 @pytest.mark.parametrize(
@@ -99,14 +99,14 @@ def test_a_mistake_is_named_by_its_whole_path(block, message):
         ("", "there is no `profiler` key; it is empty"),
         (
             "profiler:\nschedule: {}\n",
-            "'schedule': is outside the empty `profiler:` block; indent it with spaces",
+            "schedule: is outside the empty `profiler:` block above it; indent it",
         ),
         ("profiler: off\n", "profiler: expected indented `key: value` lines, not False"),
         ("- profiler\n", "expected `key: value` lines at the top level"),
         ("profiler\n", "expected `key: value` lines at the top level"),
         ("profiler:\n\tfolder: a\n", "found character '\\t' that cannot start any token"),
-        ("profiler:\n\xa0\xa0folder: a\n", "'\\xa0\\xa0folder': is outside the empty `profiler:` block"),
-        ("profiler:\n  folder:\xa0a\n", "expected indented `key: value` lines, not 'folder:\\xa0a'"),
+        ("profiler:\n\xa0\xa0folder: a\n", "no-break spaces"),
+        ("profiler:\n  folder:\xa0a\n", "no-break spaces"),
         ("```yaml\nprofiler:\n```\n", "line 1: while scanning for the next token, found character '`'"),
         ("profiler:\n---\nprofiler:\n", "line 2: expected a single document in the stream"),
         (
@@ -199,7 +199,7 @@ def test_from_config_takes_a_job_or_its_block_alone():
         assert Profiler.from_config(mapping).schedule == cyclic_schedule(skip_first=2, active=3)
     assert Profiler.from_config(None) is None
     assert Profiler.from_config({"seed": 1, "profiler": None}) is None
-    assert Profiler.from_config({}).schedule == cyclic_schedule()
+    assert Profiler.from_config({}).schedule == Profiler().schedule
 
 
 def test_a_block_may_refer_to_a_key_of_the_same_name_in_its_job():
