@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from composer_loopprof import load
-from composer_loopprof.views.html import render_html
 from tests.support import browser
 from tests.views.page.reading import painted
 
@@ -38,7 +37,7 @@ def write_page(folder, steps):
     began = time.perf_counter()
     summary = load(run)
     loaded = time.perf_counter()
-    html = render_html(summary.to_dict(), summary._streams, summary._ranks)
+    html = summary.to_html()
     (file := run / "page.html").write_text(html, encoding="utf-8")
     return file, loaded - began, time.perf_counter() - loaded
 

@@ -37,7 +37,7 @@ def finish(files: JobFiles, job: CycleJob, taken: Collection[str] = ()) -> list[
             trace_file.write(path, trace.header, trace.events)
             is_own = path.is_relative_to(files.run_folder)
             job.note.path = (path.relative_to(files.run_folder) if is_own else path).as_posix()
-            job.note.digest = digest(trace)
+            job.note.digest = msgspec.to_builtins(digest(trace))
             _add_note(files, job)
         elif output.kind == "events":
             composer_json.write_cycle(path, job, trace, placed)

@@ -1,102 +1,101 @@
 """A run's results, from a folder or from the profiler that is writing it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
 
 from .analysis.digest import digest
-from .analysis.ranks import RankSteps, peers_of
-from .analysis.report import Report, empty_report, run_report, trace_report
-from .analysis.streams import Stream, streams_of
-from .analysis.warnings import fold_warnings, missing_ranks
+from .analysis.report import Report, empty_report
+from .analysis.results import Analysis, analyse_run, analyse_trace
+from .analysis.run import Progress, RunData
+from .analysis.sections.warnings import missing_ranks
 from .finisher import finish_leftovers
 from .store import trace_file
 from .store.attempt import Attempt
 from .store.folder import RunFolder
-from .store.runs import Run
 from .views.csv import render_csv
 from .views.text import render_text
-from .words import ranges
-
-# Wraps the walk over the ranks, which takes a while when there are many.
-Progress = Callable[[list[int]], Iterable[int]]
 
 
 class Summary:
-    """`str()` gives the text report, `to_dict()` the JSON one, and `to_csv()` the timings as a table."""
+    """The report of one run. `load` and `Profiler.summary` return one, and `str()` gives it as text.
 
-    def __init__(
-        self, report: Report, streams: list[Stream] | None = None, ranks: dict[str, RankSteps] | None = None
-    ) -> None:
-        self._report = report
-        self._streams = streams or []
-        self._ranks = ranks or {}
+    Example:
+        >>> summary = load("loopprof_run")
+        >>> print(summary)
+        >>> summary.to_dict()["streams"]["train"]["step"]["p50_s"]
+        >>> Path("report.html").write_text(summary.to_html(), encoding="utf-8")
+    """
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
 
     def to_dict(self) -> Report:
-        return self._report
+        """Returns the whole report as plain data, as `loopprof report --format json` prints it."""
+        return self._analysis.report
 
     def to_csv(self) -> str:
-        return render_csv(self._report)
+        """Returns the timings of all streams as one CSV table."""
+        return render_csv(self.to_dict())
+
+    def to_html(self) -> str:
+        """Returns the report as one page, which holds the newest traces and needs no network."""
+        from .views.html import render_html  # a training process seldom needs its template engine
+
+        return render_html(self._analysis)
 
     def __str__(self) -> str:
-        return render_text(self._report)
+        return render_text(self.to_dict())
 
     __repr__ = __str__
 
 
 def load(folder: str | os.PathLike[str], *, run: int | None = None, rank: int | None = None) -> Summary:
-    """Reads a run folder (a path or an fsspec URL) or one trace file. Raises ValueError if it cannot.
+    """Reads the results of a run, which may still be going.
 
-    By default it shows the newest run, and the timings of its lowest rank.
+    Args:
+        folder: A run folder, as a path or an fsspec URL, or one trace file.
+        run: Which of the folder's runs, counted from 1. The default is the newest.
+        rank: Whose timings to show. The default is the lowest rank's. All are searched for stragglers.
+
+    Returns:
+        The run's `Summary`.
+
+    Raises:
+        ValueError: If there is no such run or rank, or it cannot be read.
+
+    Example:
+        >>> for finding in load("loopprof_run").to_dict()["findings"]:
+        ...     print(finding["evidence"], finding["advice"])
     """
-    return read(os.fspath(folder), run, rank, lambda ranks: ranks)
+    return Summary(analyse(os.fspath(folder), run, rank))
 
 
-def read(location: str, run: int | None, rank: int | None, progress: Progress) -> Summary:
+def analyse(location: str, run: int | None, rank: int | None, progress: Progress = iter) -> Analysis:
+    """Does the work of `load`, for the commands and the TensorBoard tab."""
     if os.path.isfile(location):
-        return Summary(trace_report(location, digest(trace_file.read(location))))
+        return analyse_trace(location, digest(trace_file.read(location)))
     opened = RunFolder(location)
     chosen = opened.run(run)
     opened.damage += finish_leftovers(opened.path, chosen)
-    summary = _summarize(opened, chosen, rank, progress)
-    summary.to_dict()["warnings"] += missing_ranks(list(chosen.by_rank()), chosen.header.world_size)
-    return summary
+    data = RunData(opened, chosen, rank, progress)
+    analysis = analyse_run(data)
+    analysis.report["warnings"] += missing_ranks(data.ranks, chosen.header.world_size)
+    return analysis
+
+
+def failed(error: Exception) -> Analysis:
+    """Gives a report that holds only the error, as a warning."""
+    return Analysis(empty_report([str(error) or type(error).__name__]))
 
 
 def summarize(attempt: Attempt | None) -> Summary:
-    """One rank's results, inside its training process: whatever goes wrong becomes a warning."""
+    """Reads one rank's results inside its training process. Whatever goes wrong becomes a warning."""
     if attempt is None:
-        return Summary(empty_report([]))
+        return Summary(Analysis(empty_report([])))
     try:
         opened = RunFolder(attempt.shown_folder, attempt.record.parents[1], only_rank=attempt.header.rank)
-        own = [
-            run
-            for run in opened.runs
-            if any(a.path == attempt.record for launch in run.launches for a in launch)
-        ]
-        if not own:
-            raise ValueError(f"{attempt.record} has been removed")
-        return _summarize(opened, own[0], attempt.header.rank, lambda ranks: ranks)
+        for run in opened.runs:
+            if any(file.path == attempt.record for launch in run.launches for file in launch):
+                return Summary(analyse_run(RunData(opened, run, attempt.header.rank)))
+        raise ValueError(f"{attempt.record} has been removed")
     except Exception as error:
-        return Summary(empty_report([str(error) or type(error).__name__]))
-
-
-def _summarize(folder: RunFolder, run: Run, rank: int | None, progress: Progress) -> Summary:
-    attempts = run.by_rank()
-    rank = min(attempts) if rank is None else rank
-    if rank not in attempts:
-        raise ValueError(f"the run has no record of rank {rank}; it has {ranges(attempts)}")
-    shown = folder.record(attempts[rank])
-    streams, warnings = streams_of(shown), {rank: shown.warnings}
-
-    def each_rank() -> Iterator[list[Stream]]:
-        for number in progress(list(attempts)):
-            record = shown if number == rank else folder.record(attempts[number])
-            warnings[number] = record.warnings
-            yield streams if number == rank else streams_of(record)
-
-    peers = peers_of(streams, list(attempts), each_rank()) if len(attempts) > 1 else {}
-    notes = folder.notes(run)
-    report = run_report(folder.shown, folder.runs, run, streams, rank, peers, notes, folder.locate)
-    report["warnings"] = fold_warnings(warnings)
-    report["damage"] = folder.damage
-    return Summary(report, streams, {name: one.rank_steps() for name, one in peers.items()})
+        return Summary(failed(error))

@@ -47,22 +47,22 @@ class _Series:
 
 def _without_accidents(seconds: np.ndarray, count: int) -> np.ndarray:
     """Cuts the `count` longest down to the next."""
-    return np.minimum(seconds, np.sort(seconds)[-count - 1 :][0])
+    return np.minimum(seconds, np.sort(seconds)[max(0, len(seconds) - count - 1)])
 
 
 _ABSENT = _Series(np.zeros(1))
 
 
-class _Side:
+class _StreamTimes:
+    """One run's series for a stream: of each phase, each callback and the whole step."""
+
     def __init__(self, stream: Stream) -> None:
         self.phases: dict[str, _Series] = {}
         for index, phase in enumerate(PHASES):
-            cost = Cost(stream, phase, phase, stream.paced[:, index])
+            cost, between = Cost(stream, "phase", phase, phase, stream.paced[:, index]), None
             if phase == "data":  # a schedule often traces the very steps that start an epoch
-                waits, cost = split_epoch_starts(cost)
-                series = _Series.of(cost, waits)
-            else:
-                series = _Series.of(cost)
+                between, cost.seconds = split_epoch_starts(cost)
+            series = _Series.of(cost, between)
             if phase != "profiler" and series.mean:
                 self.phases[phase] = series
         self.callbacks = {(cost.name, cost.phase): _Series.of(cost) for cost in callback_costs(stream)}
@@ -70,7 +70,7 @@ class _Side:
 
 
 def compare(before: list[Stream], after: list[Stream], limit_percent: float | None) -> Comparison:
-    """Raises ValueError if the runs have nothing to compare."""
+    """Compares the streams that two runs share. Raises ValueError if they share none."""
     a, b = ({s.name: s for s in streams if s.step_count and s.steady_s} for streams in (before, after))
     shared = [name for name in a if name in b]
     if not shared:
@@ -97,7 +97,7 @@ def compare(before: list[Stream], after: list[Stream], limit_percent: float | No
 
 
 def _compare_stream(before: Stream, after: Stream) -> dict[str, Any]:
-    a, b = _Side(before), _Side(after)
+    a, b = _StreamTimes(before), _StreamTimes(after)
     step = _change(a.step, b.step)
     phases = {
         phase: _change(a.phases.get(phase), b.phases.get(phase))
@@ -123,13 +123,14 @@ def _change(before: _Series | None, after: _Series | None) -> dict[str, Any]:
     a, b = before or _ABSENT, after or _ABSENT
     change = b.mean - a.mean
     noise = max(_STANDARD_ERRORS * float(np.hypot(a.error, b.error)), _LEAST_NOISE * a.mean)
+    direction = "slower" if change > 0 else "faster"
     return {
-        "a_s": before and a.mean,
-        "b_s": after and b.mean,
+        "a_s": before.mean if before else None,
+        "b_s": after.mean if after else None,
         "change_s": change,
         "change": change / a.mean if a.mean else None,
         "noise_s": noise,
-        "verdict": "same" if abs(change) <= noise else "slower" if change > 0 else "faster",
+        "verdict": "same" if abs(change) <= noise else direction,
     }
 
 
@@ -146,7 +147,7 @@ def _cause(step: dict[str, Any], phases: dict[str, Any], callbacks: list[dict[st
 
 
 def _beyond_steps(a: dict[str, Stream], b: dict[str, Stream], streams: dict[str, Any]) -> list[str]:
-    """Rare stalls and more frequent evaluations lengthen a run, and leave its usual steps as they were."""
+    """Warns if B is longer than its steps explain, as with rare stalls or more frequent evaluations."""
     main = "train" if "train" in streams else next(iter(streams))
     before, after = (sum(s.steady_s for s in side.values()) / side[main].step_count for side in (a, b))
     if after / before - 1 < (streams[main]["change"] or 0) + _UNEXPLAINED:

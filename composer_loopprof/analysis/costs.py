@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..words import PHASES
+from ..words import PHASES, counted, duration
+from .patterns import ENOUGH_S, LEAST_MEDIAN_S, LEAST_REPEATED_S, Spikes, spikes_in
 from .streams import Stream
 
 # A smaller part of a stream can give no finding, so its series is not kept.
@@ -15,11 +16,13 @@ _LEAST_SHARE = 0.01
 _DATA = PHASES.index("data")
 
 
-@dataclass
+@dataclass(eq=False)
 class Cost:
-    """The seconds in each row of one callback, or of the rest of a phase."""
+    """The seconds in each row of one part of a stream."""
 
     stream: Stream
+    # callback, checkpoint, epoch_start, the kind of an account that overlaps phases, or phase for the rest.
+    kind: str
     name: str
     phase: str
     seconds: np.ndarray
@@ -35,8 +38,8 @@ class Cost:
         return self.seconds[self.stream.is_usual].astype(np.float64)
 
     @cached_property
-    def median_s(self) -> float:
-        return float(np.median(self.usual))
+    def spikes(self) -> Spikes | None:
+        return spikes_in(self.stream, self.seconds)
 
     @cached_property
     def between(self) -> np.ndarray:
@@ -50,12 +53,42 @@ class Cost:
         """Its time without what start-up and tracing added. Never more than was measured."""
         return self.stream.in_steps_s(self.seconds) + float(self.between.sum())
 
-    def quantile(self, share: float) -> float:
-        return float(np.quantile(self.usual, share))
+    @property
+    def has_frequent_spikes(self) -> bool:
+        """Whether it has spikes in so many steps that they are its usual cost, and not stalls."""
+        if self.spikes is None or len(self.spikes.rows) < 3:
+            return False
+        share = (
+            1 / self.spikes.period if self.spikes.period else len(self.spikes.rows) / self.stream.step_count
+        )
+        return share >= self.rare_share
+
+    @property
+    def rare_share(self) -> float:
+        """What happens in fewer of the steps is rare. N workers that fall behind make every Nth step wait."""
+        workers = self.stream.loader.get("num_workers", 0) if self.phase == "data" else 0
+        return min(0.15, 0.7 / max(workers, 1))
+
+    @property
+    def steady_s(self) -> float:
+        """Its time in steps without the rare spikes, or 0 if a busy machine could account for it."""
+        typical, high = np.quantile(self.usual, [0.5 if len(self.usual) >= 30 else 0.25, 1 - self.rare_share])
+        seconds = self.stream.in_steps_s(np.minimum(self.seconds, high))
+        is_large = typical >= LEAST_MEDIAN_S or high >= LEAST_REPEATED_S or seconds >= ENOUGH_S
+        return seconds if is_large or self.has_frequent_spikes else 0.0
+
+    def describe_uneven(self, purpose: str = "") -> str | None:
+        """Says how long it takes in which steps. Gives None if one mean describes them all."""
+        if np.median(self.usual) >= 0.75 * self.usual.mean():
+            return None
+        is_long = self.usual > self.usual.mean()
+        long, short = duration(self.usual[is_long].mean()), duration(self.usual[~is_long].mean())
+        steps = f"{is_long.sum():,} of {counted(len(is_long), 'step')} compared"
+        return f"{long}{purpose} in {steps}, and {short} in the others"
 
 
 def callback_costs(stream: Stream) -> Iterator[Cost]:
-    """One for each callback. The time in which it only waited for the GPU's queued work is left out."""
+    """Gives a part for each callback, without the time in which it only waited for the GPU's queued work."""
     by_name = defaultdict(list)
     for index, account in enumerate(stream.record.accounts):
         if account.kind == "callback":
@@ -68,23 +101,35 @@ def callback_costs(stream: Stream) -> Iterator[Cost]:
         if by_event:
             if stream.paced is not stream.phases:
                 seconds *= np.minimum(1, stream.paced[:, phase] / np.maximum(stream.phases[:, phase], 1e-9))
-            yield Cost(stream, name, PHASES[phase], seconds, max(by_event, key=by_event.__getitem__))
+            yield Cost(
+                stream, "callback", name, PHASES[phase], seconds, max(by_event, key=by_event.__getitem__)
+            )
 
 
 def costs_of(stream: Stream) -> list[Cost]:
-    """Cuts all of a stream's time but the profiler's own into parts. Garbage collection comes first."""
+    """Cuts all of a stream's time but the profiler's own into parts."""
     least = _LEAST_SHARE * stream.steady_s
     phases = {name: stream.paced[:, index].copy() for index, name in enumerate(PHASES) if name != "profiler"}
     # Data wait is lost only once the GPU has run out of queued work.
     phases["data"] = np.minimum(phases["data"], stream.phases[:, _DATA])
     costs = []
     for cost in callback_costs(stream):
-        if cost.phase in phases.keys() - {"checkpoint"} and cost.seconds.sum() >= least:
+        if cost.phase not in ("checkpoint", "profiler") and cost.seconds.sum() >= least:
             phases[cost.phase] -= cost.seconds
             costs.append(cost)
-    costs += [Cost(stream, name, name, seconds) for name, seconds in phases.items() if seconds.sum() >= least]
-    collecting = sum(map(stream.per_row, stream.calls("gc")), np.zeros(len(stream.rows)))
-    return [Cost(stream, "garbage collection", "", _take_out(collecting, costs, stream)), *costs]
+    for name, seconds in phases.items():
+        if seconds.sum() >= least:
+            costs.append(Cost(stream, "checkpoint" if name == "checkpoint" else "phase", name, name, seconds))
+    pauses = []
+    for index, account in enumerate(stream.record.accounts):
+        if account.overlaps and (calls := stream.calls_of(index)):
+            seconds = _take_out(stream.per_row(calls), costs, stream)
+            pauses.append(Cost(stream, account.kind, account.name, "", seconds))
+    if data := next((cost for cost in costs if (cost.kind, cost.phase) == ("phase", "data")), None):
+        waits = np.zeros(len(stream.rows))
+        waits[stream.is_first], data.seconds = split_epoch_starts(data)
+        pauses.append(Cost(stream, "epoch_start", "data", "data", waits))
+    return costs + pauses
 
 
 def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarray:
@@ -110,14 +155,8 @@ def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarr
     return taken
 
 
-def rare_share(stream: Stream, phase: str) -> float:
-    """What happens in fewer of the steps is rare. N workers that fall behind make every Nth step wait."""
-    workers = stream.loader.get("num_workers", 0) if phase == "data" else 0
-    return min(0.15, 0.7 / max(workers, 1))
-
-
-def split_epoch_starts(data: Cost) -> tuple[np.ndarray, Cost]:
-    """Splits the data wait into the extra wait at the start of each pass, and the rest.
+def split_epoch_starts(data: Cost) -> tuple[np.ndarray, np.ndarray]:
+    """Splits the data wait into the extra wait at the start of each pass, and each row's rest.
 
     An attempt's first pass starts up, so its wait is cut down to the mean of the later ones.
     """
@@ -126,7 +165,7 @@ def split_epoch_starts(data: Cost) -> tuple[np.ndarray, Cost]:
     rest = np.where(stream.is_step, data.seconds, 0)
     others = data.seconds[stream.is_usual & ~stream.is_first]
     if len(others):
-        long_wait = np.quantile(others, 1 - rare_share(stream, "data"))
+        long_wait = np.quantile(others, 1 - data.rare_share)
         extra = np.where(rest[firsts] > 2 * long_wait, rest[firsts] - others.mean(), 0).clip(0)
     else:  # each pass has one step, so only the loader's settings tell what it waits for
         extra = rest[firsts] if stream.restarts_workers else np.zeros(len(firsts))
@@ -136,4 +175,4 @@ def split_epoch_starts(data: Cost) -> tuple[np.ndarray, Cost]:
     extra = extra + np.bincount(np.searchsorted(firsts, between), data.seconds[between], len(firsts) + 1)[:-1]
     is_later = ~np.isin(firsts, stream.attempts_first_steps)
     extra[~is_later] = extra[~is_later].clip(0, extra[is_later].mean() if is_later.any() else 0)
-    return extra, Cost(stream, data.name, data.phase, rest)
+    return extra, rest

@@ -1,4 +1,4 @@
-"""Shapes in a series of times: spikes, their period, and growth."""
+"""Shapes in a series of times: spikes, their period and growth, and how they differ from noise."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from .costs import Cost
-from .finding import LEAST_REPEATED_S, LEAST_SINGLE_S
+from .streams import Stream
 
+# A busy machine takes the CPU away for some milliseconds at a time. A median above this is not that.
+LEAST_MEDIAN_S = 0.003
+# Nor is a repeated delay of this length, or a single one of the next.
+LEAST_REPEATED_S = 0.03
+LEAST_SINGLE_S = 0.3
+# So much lost time is worth a finding however small its pieces are.
+ENOUGH_S = 5.0
+# In a longer run, the neighbours' comings and goings no longer look like a pattern.
+LONG_RUN_S = 60.0
 _LEAST_SPIKE_S = 0.008
 _CHANCE = 1e-4
 
@@ -20,12 +28,12 @@ class Spikes:
     period: int | None
 
 
-def spikes_in(cost: Cost) -> Spikes | None:
-    """The steps in which it took much longer than usual, unless a busy machine could have done that."""
-    stream = cost.stream
-    usual_step = stream.usual_step_s
-    extra = np.where(stream.is_step & ~stream.is_start_up, cost.seconds - cost.median_s, 0)
-    if (is_slowed := stream.is_traced & ~stream.is_usual).any():
+def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
+    """Finds the steps in which a part took much longer than usual, unless a busy machine could do that."""
+    usual, usual_step = seconds[stream.is_usual], stream.usual_step_s
+    extra = np.where(stream.is_step & ~stream.is_start_up, seconds - np.median(usual), 0)
+    is_slowed = stream.is_traced & ~stream.is_usual
+    if is_slowed.any():
         extra[is_slowed] -= max(0.0, np.median(extra[is_slowed]))
     least = max(_LEAST_SPIKE_S, usual_step / 2)
     sizes = np.sort(extra[stream.is_usual & (extra >= least)])
@@ -49,7 +57,7 @@ def spikes_in(cost: Cost) -> Spikes | None:
     size = max(least, LEAST_REPEATED_S)
     hits = int((sizes >= size).sum())
     slow_steps = int((stream.seconds[stream.is_usual] >= usual_step + size).sum())
-    quiet_share = cost.quantile(0.25) / max(np.quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
+    quiet_share = np.quantile(usual, 0.25) / max(np.quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
     if hits >= 3 and _is_beyond_chance(hits, max(hits, slow_steps), max(0.05, quiet_share)):
         return among(extra >= size)
     return among(extra >= alone) if sizes[-1] >= alone else None
@@ -63,7 +71,7 @@ def _keeps_period(steps: np.ndarray, rows: np.ndarray, period: int) -> np.ndarra
 
 
 def _is_beyond_chance(hits: int, trials: int, share: float) -> bool:
-    """By Chernoff's bound on the binomial distribution."""
+    """Whether so many hits are unlikely at that share, by Chernoff's bound on the binomial distribution."""
     rate = hits / trials
     if rate <= share:
         return False
@@ -85,7 +93,7 @@ def period_of(steps: np.ndarray) -> int | None:
 
 
 def levels_of(series: np.ndarray, parts: int, quantile: float = 0.25) -> np.ndarray:
-    """A low quantile of each part: whatever disturbs a run only adds."""
+    """Gives a low quantile of each of the series' equal parts, since whatever disturbs a run only adds."""
     return np.array([np.quantile(part, quantile, method="lower") for part in np.array_split(series, parts)])
 
 

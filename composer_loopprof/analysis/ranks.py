@@ -10,12 +10,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ..words import PHASES
-from .finding import LEAST_MEDIAN_S
+from ..words import PHASES, ranges
+from .patterns import LEAST_MEDIAN_S
 from .streams import Stream
 
 # Ranks times steps. Of a larger run, the last steps are compared.
 MOST_CELLS = 2_000_000
+_LEAST_STEPS = 4
+_RANGES_LISTED = 16
 _NEVER_WAITS = ("data", "to_device", "loss")
 OFTEN_WAITS = ("other", "forward", "backward")
 # From the phase least likely to hold a collective to the most.
@@ -91,6 +93,10 @@ class Peers:
             so_far += excess.clip(0)
         return lateness
 
+    @property
+    def can_be_compared(self) -> bool:
+        return bool(self.is_usual.sum() >= _LEAST_STEPS)
+
     def rank_steps(self) -> RankSteps:
         total = np.where(self.is_present, np.float32(0), np.float32(np.nan))
         for seconds in self.lateness.values():
@@ -99,7 +105,7 @@ class Peers:
 
 
 def _may_be_waiting(excess: np.ndarray, lateness: np.ndarray) -> np.ndarray:
-    """What a rank was ahead of the latest one, in this step or the last, it may spend waiting for it."""
+    """Marks excess that may be waiting: a rank can wait as long as it was ahead, in this step or the last."""
     ahead = lateness.max(axis=0) - lateness
     ahead[:, 1:] = np.maximum(ahead[:, 1:], ahead[:, :-1])
     own, explained = (np.quantile(seconds, 0.25, axis=1, keepdims=True) for seconds in (excess, ahead))
@@ -108,15 +114,22 @@ def _may_be_waiting(excess: np.ndarray, lateness: np.ndarray) -> np.ndarray:
 
 
 def _keys(stream: Stream) -> np.ndarray:
-    """An evaluation's step numbers start again with each pass."""
+    """Identifies each step by epoch and number, as an evaluation's numbers start again with each pass."""
     return ((stream.rows["epoch"].astype(np.int64) << 40) + stream.numbers)[stream.is_step]
 
 
 def peers_of(shown: list[Stream], ranks: list[int], streams: Iterable[list[Stream]]) -> dict[str, Peers]:
-    """`streams` gives each rank's in turn, so that only one record need be in memory."""
+    """Lines up all ranks' steps. `streams` gives each rank's in turn, so that one record is in memory."""
     peers = {stream.name: Peers(stream, ranks) for stream in shown if stream.step_count}
     for index, of_rank in enumerate(streams):
         for stream in of_rank:
             if stream.name in peers:
                 peers[stream.name].add(index, stream)
     return {name: one for name, one in peers.items() if one.is_present.any(axis=1).sum() > 1}
+
+
+def name_ranks(ranks: list[int]) -> str:
+    """`rank 3` or `ranks 0-3, 7`. A long list is cut short, and gives its length."""
+    parts = ranges(ranks).split(", ")
+    rest = f", ... ({len(ranks):,} in all)" if len(parts) > _RANGES_LISTED else ""
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(parts[:_RANGES_LISTED])}{rest}"

@@ -1,93 +1,135 @@
-"""The report: plain data that every view renders."""
+"""The report's types. It is plain data that every view renders, and docs/report.md describes each key."""
 
-from collections.abc import Callable
-from datetime import datetime, timezone
-from typing import Any
+from typing import Any, TypedDict
 
-from ..store.cycles import CycleNote
-from ..store.runs import Run
-from .findings import findings
-from .operators import Digest, operator_tables
-from .overhead import overhead
-from .ranks import Peers
-from .rules import gpu_idle_in_trace
-from .streams import Stream
-from .timings import timings
+from .digest import GpuTotals
 
 REPORT_FORMAT = 1
 
-Report = dict[str, Any]
+
+class Stats(TypedDict):
+    count: int
+    total_s: float
+    mean_s: float | None
+    std_s: float | None
+    min_s: float | None
+    min_step: int | None
+    max_s: float | None
+    max_step: int | None
+    p50_s: float | None
+    p95_s: float | None
+    p99_s: float | None
+
+
+class PhaseRow(Stats, total=False):
+    share: float
+    between_steps_s: float
+    device: Stats
+
+
+class CallRow(Stats, total=False):
+    """The calls of a callback, a marker or the like. Only a callback has an event and a phase."""
+
+    name: str
+    event: str
+    phase: str
+
+
+class SlowStepRow(TypedDict):
+    step: int
+    epoch: int
+    seconds: float
+    cause: str
+    traced: bool
+    start_up: bool
+
+
+class WorkRow(TypedDict):
+    name: str
+    phase: str | None
+    count: int
+    self_s: float
+
+
+class StreamReport(TypedDict, total=False):
+    """A stream's part of the report. A trace file has only a path, steps and the last three."""
+
+    path: str
+    steps: int
+    traced_steps: int
+    wall_s: float
+    step: Stats
+    phases: dict[str, PhaseRow]
+    callbacks: list[CallRow]
+    markers: list[CallRow]
+    between_events: list[CallRow]
+    garbage_collection: CallRow | None
+    loader: dict[str, Any]
+    data_wait: dict[str, float]
+    slowest_steps: list[SlowStepRow]
+    operators: list[WorkRow]
+    kernels: list[WorkRow]
+    gpu: GpuTotals | None
+
+
+class FindingRow(TypedDict):
+    kind: str
+    stream: str | None
+    subject: str
+    rank: int | None
+    seconds: float
+    evidence: str
+    advice: str
+
+
+class RunName(TypedDict):
+    number: int
+    name: str
+    started: str
+
+
+class RunFacts(RunName):
+    folder: str
+    host: str
+    rank: int
+    ranks: list[int]
+    world_size: int
+    attempts: int
+    machine: dict[str, Any]
+
+
+class TraceRow(TypedDict):
+    path: str
+    stream: str
+    rank: int
+    steps: list[int]
+    partial: bool
+    reason: str
+
+
+class Overhead(TypedDict):
+    total_s: float
+    share: float | None
+    saving_s: float
+    traced_steps_s: float | None
+    timing_s: float
+    slower_after_cycle: float | None
+
+
+class Report(TypedDict, total=False):
+    """Every report has the keys of `empty_report`, and sections add the rest."""
+
+    format: int
+    run: RunFacts | None
+    streams: dict[str, StreamReport]
+    findings: list[FindingRow]
+    traces: list[TraceRow]
+    warnings: list[str]
+    other_runs: list[RunName]
+    overhead: Overhead
+    damage: list[str]
+    trace: StreamReport
 
 
 def empty_report(warnings: list[str]) -> Report:
-    return {
-        "format": REPORT_FORMAT,
-        "run": None,
-        "streams": {},
-        "findings": [],
-        "traces": [],
-        "warnings": warnings,
-    }
-
-
-def run_report(
-    folder: str,
-    runs: list[Run],
-    run: Run,
-    streams: list[Stream],
-    rank: int,
-    peers: dict[str, Peers],
-    notes: list[CycleNote],
-    locate: Callable[[CycleNote], str | None],
-) -> Report:
-    """`locate` gives the path of a cycle's trace, or None if it has been removed."""
-    report = empty_report([])
-    attempts = run.by_rank()
-    header = attempts[rank][-1].header
-    report["run"] = {
-        **_identity(runs, run),
-        "folder": folder,
-        "host": header.host,
-        "rank": rank,
-        "ranks": list(attempts),
-        "world_size": header.world_size,
-        "attempts": len(attempts[rank]),
-        "machine": header.machine,
-    }
-    report["other_runs"] = [_identity(runs, other) for other in runs if other is not run]
-    digests = {s.name: [n.digest for n in notes if (n.rank, n.stream) == (rank, s.name)] for s in streams}
-    for stream in streams:
-        report["streams"][stream.name] = {**timings(stream), **operator_tables(digests[stream.name])}
-    wall_s = sum(stream.wall_s for stream in streams)
-    report["findings"] = [finding.to_dict(wall_s) for finding in findings(streams, digests, peers)]
-    # With `overwrite`, a later cycle may have taken the file of an earlier one.
-    latest = {path: note for note in notes if (path := locate(note))}
-    report["traces"] = [
-        {
-            "path": path,
-            "stream": n.stream,
-            "rank": n.rank,
-            "steps": n.steps,
-            "partial": n.partial,
-            "reason": n.reason,
-        }
-        for path, n in latest.items()
-    ]
-    report["overhead"] = overhead(streams)
-    return report
-
-
-def trace_report(path: str, digest: Digest) -> Report:
-    """For a trace file on its own."""
-    idle = gpu_idle_in_trace(digest["gpu"]) if digest["gpu"] else None
-    return {
-        **empty_report([]),
-        "findings": [idle.to_dict(0)] if idle else [],
-        "trace": {"path": path, "steps": digest["steps"], **operator_tables([digest])},
-    }
-
-
-def _identity(runs: list[Run], run: Run) -> dict[str, Any]:
-    started = datetime.fromtimestamp(run.started, timezone.utc).isoformat(timespec="seconds")
-    number = next(index for index, other in enumerate(runs, start=1) if other is run)
-    return {"number": number, "name": run.header.run_name, "started": started}
+    return Report(format=REPORT_FORMAT, run=None, streams={}, findings=[], traces=[], warnings=warnings)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Calls:
 
 
 class Stream:
-    """Arrays have one entry for each of the stream's rows: its steps, and its stretches between steps."""
+    """One stream of a record. Its arrays have an entry for each row: a step, or a stretch between steps."""
 
     def __init__(self, record: Record, index: int) -> None:
         self.record = record
@@ -53,10 +54,14 @@ class Stream:
     def restarts_workers(self) -> bool:
         return bool(self.loader.get("num_workers")) and not self.loader.get("persistent_workers")
 
-    def calls(self, *kinds: str) -> Iterator[Calls]:
-        """One account at a time, so that a long run's are never all in memory twice."""
+    @property
+    def trains(self) -> bool:
+        return self.name == "train" or bool(self.phases[:, PHASES.index("backward")].any())
+
+    def calls(self, kind: str) -> Iterator[Calls]:
+        """Gives the calls of each account of a kind in turn, so that they are never all in memory twice."""
         for index, account in enumerate(self.record.accounts):
-            if account.kind in kinds and (calls := self.calls_of(index)):
+            if account.kind == kind and (calls := self.calls_of(index)):
                 yield calls
 
     def calls_of(self, account: int) -> Calls | None:
@@ -124,8 +129,9 @@ class Stream:
                 count = min(START_UP_STEPS, (len(steps) + 2) // 4)
                 seconds = self.seconds[steps]
                 is_slow = seconds[count : len(steps) // 5] > 2 * np.median(seconds)
-                count += int(np.logical_and.accumulate(is_slow).sum())
-                is_start_up[start : steps[count - 1] + 1 if count else steps[0]] = True
+                count += len(list(takewhile(bool, is_slow)))
+                end = steps[count - 1] + 1 if count else steps[0]
+                is_start_up[start:end] = True
         return is_start_up
 
     @cached_property

@@ -28,12 +28,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..summary import read
+    from ..summary import Summary, analyse
 
     with users_input():
-        summary = read(
+        analysis = analyse(
             arguments.folder, arguments.run, arguments.rank, lambda ranks: progress(ranks, "Reading ranks")
         )
+    summary = Summary(analysis)
     report = summary.to_dict()
     for line in report.get("damage", ()):
         tell(line)
@@ -43,9 +44,7 @@ def run(arguments: Namespace) -> int:
 
 def _render(summary: "Summary", format: str) -> str:
     if format == "html":
-        from ..views.html import render_html
-
-        return render_html(summary.to_dict(), summary._streams, summary._ranks)
+        return summary.to_html()
     if format == "json":
         return render_json(summary.to_dict())
     return summary.to_csv().removesuffix("\n") if format == "csv" else str(summary)

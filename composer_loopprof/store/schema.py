@@ -69,6 +69,10 @@ class Header(Struct, kw_only=True):
     starts: dict[str, int] = {}
 
 
+# Kinds of account whose time lies inside the phases, and interrupts whichever one is open.
+OVERLAPPING_KINDS = frozenset({"gc"})
+
+
 class AccountInfo(Struct, frozen=True, array_like=True):
     """Something that time is charged to. Its id is its position among those of the file."""
 
@@ -80,6 +84,11 @@ class AccountInfo(Struct, frozen=True, array_like=True):
     @property
     def label(self) -> str:
         return f"{self.name} at {self.event}" if self.event else self.name
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether its time also counts in the phase that it interrupted."""
+        return self.kind in OVERLAPPING_KINDS
 
 
 class StreamInfo(Struct):

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from ..analysis.report import empty_report
 from ..store.names import RECORDS, TRACES, is_inside, is_url
-from ..summary import Summary, load
+from ..summary import analyse, failed
 from ..views.html.data import packed, page_data
-from ..views.html.traces import Cycle, Unreadable, cycles_of, refusal
+from ..views.html.traces import TraceLink, Unreadable, refusal, trace_links
 from ..words import storable
 
 _SEARCH_EVERY_S = 5
@@ -30,9 +29,9 @@ class Page:
     version: str
     content: bytes
     folder: Path
-    cycles: dict[str, Cycle]
+    cycles: dict[str, TraceLink]
 
-    def _cycle(self, key: str) -> Cycle:
+    def _cycle(self, key: str) -> TraceLink:
         cycle = self.cycles.get(key)
         # Checked again, because a link may have taken the file's place since the page was made.
         if not (cycle and cycle.path and cycle.path.exists() and is_inside(cycle.path, self.folder)):
@@ -94,12 +93,11 @@ class LogFolder:
         try:
             if reason := refusal(folder):
                 raise ValueError(reason)
-            summary = load(folder, run=run, rank=rank)
+            analysis = analyse(folder, run, rank)
         except Exception as error:  # the reader gets a notice, and can choose another run
-            summary = Summary(empty_report([str(error) or type(error).__name__]))
-        report = summary.to_dict()
-        cycles = cycles_of(report)
-        data = {**page_data(report, summary._streams, summary._ranks, cycles), "version": version}
+            analysis = failed(error)
+        cycles = trace_links(analysis.report)
+        data = {**page_data(analysis, cycles), "version": version}
         return Page(version, packed(data), Path(folder), {cycle.id: cycle for cycle in cycles})
 
 

@@ -1,8 +1,8 @@
 """What rank 0 prints when a call returns. It is made from running totals, so it is quick for any run."""
 
 import shlex
-from typing import Any
 
+from ..analysis.report import FindingRow
 from ..words import PHASES, counted, duration, printable
 from .tables import bar, paragraph, percent, table
 from .text import findings_section
@@ -10,7 +10,7 @@ from .text import findings_section
 
 def closing_words(
     streams: dict[str, tuple[int, list[float]]],
-    findings: list[dict[str, Any]],
+    findings: list[FindingRow],
     saved_cycles: int,
     folder: str,
     trace_folder: str,

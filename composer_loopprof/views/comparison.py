@@ -39,7 +39,7 @@ def _table(title: str, rows: list[tuple[str, dict[str, Any]]], stream: dict[str,
             name,
             seconds(row["a_s"]),
             seconds(row["b_s"]),
-            "+" * (row["change_s"] > 0) + duration(row["change_s"]),
+            ("+" if row["change_s"] > 0 else "") + duration(row["change_s"]),
             duration(row["noise_s"]),
             "" if row["verdict"] == "same" else row["verdict"],
         ]

@@ -5,12 +5,10 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from ..analysis.report import Report
-from ..analysis.stats import STATS_KEYS
+from ..analysis.report import Report, Stats, StreamReport
 from ..words import printable
 
-_COLUMNS = ("stream", "kind", "name", "event", "phase", *STATS_KEYS, "share", "device_total_s")
-_LISTS = {"callbacks": "callback", "markers": "marker", "between_events": "between_events"}
+_COLUMNS = ("stream", "kind", "name", "event", "phase", *Stats.__annotations__, "share", "device_total_s")
 
 
 def render_csv(report: Report) -> str:
@@ -24,27 +22,21 @@ def render_csv(report: Report) -> str:
     return text.getvalue()
 
 
-def _rows(stream: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
     if "step" in stream:
         yield {"kind": "step", "name": "step", **stream["step"]}
-    for name, row in stream.get("phases", {}).items():
-        yield {
-            "kind": "phase",
-            "name": name,
-            "phase": name,
-            **row,
-            "device_total_s": row.get("device", {}).get("total_s"),
-        }
-    for key, kind in _LISTS.items():
-        yield from (
-            {"kind": kind, **row, "share": row["total_s"] / stream["wall_s"]} for row in stream.get(key, ())
-        )
-    for kind in ("operator", "kernel"):
-        yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in stream[f"{kind}s"])
+    for name, phase in stream.get("phases", {}).items():
+        device_s = phase["device"]["total_s"] if "device" in phase else None
+        yield {"kind": "phase", "name": name, "phase": name, **phase, "device_total_s": device_s}
+    calls = [stream.get("callbacks", []), stream.get("markers", []), stream.get("between_events", [])]
+    for kind, rows in zip(("callback", "marker", "between_events"), calls, strict=True):
+        yield from ({"kind": kind, **row, "share": row["total_s"] / stream["wall_s"]} for row in rows)
+    for kind, work in (("operator", stream["operators"]), ("kernel", stream["kernels"])):
+        yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in work)
 
 
 def _as_text(value: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Keeps a name as text, where a spreadsheet would run it as a formula."""
     if not isinstance(value, str):
         return value
     return "'" + printable(value) if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)

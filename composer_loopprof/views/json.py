@@ -1,8 +1,8 @@
 """The report as JSON."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
 
 
-def render_json(report: dict[str, Any]) -> str:
+def render_json(report: Mapping[str, object]) -> str:
     return json.dumps(report, indent=2, allow_nan=False)

@@ -1,9 +1,8 @@
 """The text report: what matters first, in 100 columns."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from ..analysis.report import Report
+from ..analysis.report import CallRow, FindingRow, Overhead, Report, RunFacts, Stats, StreamReport, TraceRow
 from ..words import counted, duration, printable, ranges
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
@@ -21,10 +20,11 @@ def _sections(report: Report) -> Iterator[list[str]]:
         yield findings_section(report["findings"])
         yield from _traced_work(trace)
         return
-    if run := report["run"]:
+    run = report["run"]
+    if run:
         yield _heading(run)
     yield notices((*report.get("damage", ()), *report["warnings"]))
-    if not report["streams"]:
+    if not run or not report["streams"]:
         yield ["No step has been timed."]
         return
     yield findings_section(report["findings"]) or paragraph(without_findings(report))
@@ -32,11 +32,11 @@ def _sections(report: Report) -> Iterator[list[str]]:
         yield [*_stream_heading(name, stream), *_phases(stream)]
         yield _calls("callback", stream["callbacks"], stream["wall_s"])
         yield _calls("marker", stream["markers"], stream["wall_s"])
-        if stream["phases"].get("other", {}).get("share", 0) > 0.1:
+        if "other" in stream["phases"] and stream["phases"]["other"]["share"] > 0.1:
             yield _calls("other, between events", stream["between_events"], stream["wall_s"], _FEW)
         yield _slowest_steps(stream)
         yield from _traced_work(stream)
-    yield _traces(report["traces"], report["run"]["folder"])
+    yield _traces(report["traces"], run["folder"])
     yield _overhead(report["overhead"], any(stream["traced_steps"] for stream in report["streams"].values()))
     if others := report["other_runs"]:
         listed = "; ".join(f"{other['number']}: {other['name']}, {other['started']}" for other in others[-5:])
@@ -50,19 +50,18 @@ def without_findings(report: Report) -> str:
     return "Nothing to fix was found."
 
 
-def _heading(run: dict[str, Any]) -> list[str]:
+def _heading(run: RunFacts) -> list[str]:
     facts = [run["host"], f"started {run['started']}", run["machine"].get("gpu")]
     if run["world_size"] > 1:
         facts.append(f"rank {run['rank']} of {run['world_size']}")
-        facts.append(
-            f"only {counted(len(run['ranks']), 'rank')} read" * (len(run["ranks"]) < run["world_size"])
-        )
+    if len(run["ranks"]) < run["world_size"]:
+        facts.append(f"only {counted(len(run['ranks']), 'rank')} read")
     if run["attempts"] > 1:
         facts.append(counted(run["attempts"], "attempt"))
     return paragraph(f"Run {run['name']} ({', '.join(filter(None, facts))})")
 
 
-def findings_section(findings: list[dict[str, Any]]) -> list[str]:
+def findings_section(findings: list[FindingRow]) -> list[str]:
     lines = ["What to fix"] if findings else []
     for number, finding in enumerate(findings, start=1):
         at_stake = f", {duration(finding['seconds'])} at stake" if finding["seconds"] else ""
@@ -72,37 +71,29 @@ def findings_section(findings: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def _stream_heading(name: str, stream: dict[str, Any]) -> list[str]:
+def _stream_heading(name: str, stream: StreamReport) -> list[str]:
     text = f"{name}: {counted(stream['steps'], 'step')} in {duration(stream['wall_s'])}"
     if stream["steps"]:
-        text += f", median step {duration(stream['step']['p50_s'])}"
+        text += f", median step {seconds(stream['step']['p50_s'])}"
     if stream["traced_steps"]:
         text += f" ({stream['traced_steps']:,} under torch.profiler)"
     return paragraph(text)
 
 
-def _spread(row: dict[str, Any], *keys: str) -> list[str]:
-    longest = "-" if row["max_s"] is None else f"{duration(row['max_s'])} ({row['max_step']})"
-    return [*(seconds(row[f"{key}_s"]) for key in keys), longest]
+def _longest(row: Stats) -> str:
+    return "-" if row["max_s"] is None else f"{duration(row['max_s'])} ({row['max_step']})"
 
 
-def _phases(stream: dict[str, Any]) -> list[str]:
+def _phases(stream: StreamReport) -> list[str]:
     waits = stream.get("data_wait")
     rows = []
     for name, row in sorted(stream["phases"].items(), key=lambda item: -item[1]["total_s"]):
         device = [seconds(row["device"]["total_s"])] if waits else []
-        spread, share = _spread(row, "mean", "p50", "p95"), row["share"]
+        spread = [seconds(row["mean_s"]), seconds(row["p50_s"]), seconds(row["p95_s"]), _longest(row)]
+        share = row["share"]
         rows.append([name, duration(row["total_s"]), *device, percent(share), *spread, bar(share)])
-    header = [
-        "phase",
-        *(["host", "device"] if waits else ["total"]),
-        "share",
-        "mean",
-        "p50",
-        "p95",
-        "max (step)",
-        "",
-    ]
+    totals = ["host", "device"] if waits else ["total"]
+    header = ["phase", *totals, "share", "mean", "p50", "p95", "max (step)", ""]
     lines = table(header, rows, left=(0, len(header) - 1))
     if waits:
         lost, covered = duration(waits["lost_s"]), duration(waits["covered_s"])
@@ -110,8 +101,8 @@ def _phases(stream: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _calls(title: str, rows: list[dict[str, Any]], wall: float, most: int = _ROWS) -> list[str]:
-    def label(row: dict[str, Any]) -> str:
+def _calls(title: str, rows: list[CallRow], wall: float, most: int = _ROWS) -> list[str]:
+    def label(row: CallRow) -> str:
         return f"{row['name']} at {row['event']}" if row.get("event") else row["name"]
 
     called = [row for row in rows if row["count"]]
@@ -122,7 +113,9 @@ def _calls(title: str, rows: list[dict[str, Any]], wall: float, most: int = _ROW
             duration(row["total_s"]),
             percent(row["total_s"] / wall),
             f"{row['count']:,}",
-            *_spread(row, "mean", "p95"),
+            seconds(row["mean_s"]),
+            seconds(row["p95_s"]),
+            _longest(row),
         ]
         for row in shown
     ]
@@ -135,22 +128,21 @@ def _calls(title: str, rows: list[dict[str, Any]], wall: float, most: int = _ROW
     return lines
 
 
-def _slowest_steps(stream: dict[str, Any]) -> list[str]:
-    """Those that stand out."""
-    rows = [
-        [
-            row["step"],
-            row["epoch"],
-            duration(row["seconds"]),
-            row["cause"] + (" (start-up)" if row["start_up"] else " (traced)" if row["traced"] else ""),
-        ]
-        for row in stream["slowest_steps"][:_FEW]
-        if row["seconds"] > 1.25 * stream["step"]["p50_s"]
-    ]
+def _slowest_steps(stream: StreamReport) -> list[str]:
+    """Lists the slowest steps, if they are clearly slower than the median."""
+    rows = []
+    for row in stream["slowest_steps"][:_FEW]:
+        cause = row["cause"]
+        if row["start_up"]:
+            cause += " (start-up)"
+        elif row["traced"]:
+            cause += " (traced)"
+        if row["seconds"] > 1.25 * (stream["step"]["p50_s"] or 0):
+            rows.append([row["step"], row["epoch"], duration(row["seconds"]), cause])
     return table(["slowest step", "epoch", "time", "cause"], rows, left=(0, 3)) if rows else []
 
 
-def _traced_work(source: dict[str, Any]) -> Iterator[list[str]]:
+def _traced_work(source: StreamReport) -> Iterator[list[str]]:
     if gpu := source["gpu"]:
         whole = gpu["busy_s"] + gpu["copy_s"] + gpu["idle_s"]
         text = (
@@ -171,22 +163,25 @@ def _traced_work(source: dict[str, Any]) -> Iterator[list[str]]:
             yield table([f"{title} (traced steps)", "phase", "self time", "calls"], cells, left=(0, 1))
 
 
-def _traces(traces: list[dict[str, Any]], folder: str) -> list[str]:
-    """Paths are never cut or wrapped, so that they can be copied."""
+def _traces(traces: list[TraceRow], folder: str) -> list[str]:
+    """Lists the newest traces. Paths are never cut or wrapped, so that they can be copied."""
     if not traces:
         return []
     which = f", the last {_FEW}," if len(traces) > _FEW else ""
     lines = [f"{counted(len(traces), 'trace')}{which} in {printable(folder)}"]
     for trace in traces[-_FEW:]:
         facts = [trace["stream"], f"steps {ranges(trace['steps'])}"]
-        facts += ["partial"] * trace["partial"] + [trace["reason"]] * (trace["reason"] != "schedule")
+        if trace["partial"]:
+            facts.append("partial")
+        if trace["reason"] != "schedule":
+            facts.append(trace["reason"])
         path, about = printable(trace["path"].removeprefix(f"{folder}/")), f"({', '.join(facts)})"
         line = f"  {path}  {printable(about)}"
         lines += [line] if len(line) <= WIDTH else [f"  {path}", *paragraph(about, "    ", "    ")]
     return lines
 
 
-def _overhead(cost: dict[str, Any], has_traced_steps: bool) -> list[str]:
+def _overhead(cost: Overhead, has_traced_steps: bool) -> list[str]:
     text = f"The profiler cost {duration(cost['total_s'])} ({percent(cost['share'] or 0)}): "
     text += f"{duration(cost['saving_s'])} to start and save traces, "
     if cost["traced_steps_s"] is not None:

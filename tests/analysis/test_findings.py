@@ -5,7 +5,10 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import CALLBACKS, COLLECTION, write_run
 from composer_loopprof import load
-from composer_loopprof.analysis.findings import findings
+from composer_loopprof.analysis.digest import Digest
+from composer_loopprof.analysis.findings import find
+from composer_loopprof.analysis.findings.base import Context
+from composer_loopprof.summary import analyse
 from composer_loopprof.views.json import render_json
 from composer_loopprof.words import PHASES
 
@@ -168,9 +171,9 @@ def test_a_callback_that_only_waits_for_the_gpu_is_not_slow():
     [(None, 0.01, ["gpu_idle"]), (None, 0.045, []), (add("data", 0.1), 0.045, ["input_bound"])],
 )
 def test_gpu_idle_goes_by_untraced_steps_and_yields_to_its_cause(plant, busy_s, expected):
-    streams = load(write_run("run", 1, 200, plant))._streams
-    digest = {"steps": 4, "gpu": {"busy_s": 4 * busy_s, "copy_s": 0.0, "idle_s": 1.0}}
-    assert [finding.kind for finding in findings(streams, {"train": [digest]}, {})] == expected
+    streams = analyse(write_run("run", 1, 200, plant), None, None).streams
+    digest = Digest(steps=4, gpu={"busy_s": 4 * busy_s, "copy_s": 0.0, "idle_s": 1.0})
+    assert [finding.kind for finding in find(Context(streams, {"train": digest}, {}))] == expected
 
 
 @pytest.mark.parametrize(("name", "idle_s"), [("a100_ddp_nccl_ns.rank0", 0.51), ("mi250_rocm_tiny", 0.0092)])

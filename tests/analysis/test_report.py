@@ -15,6 +15,7 @@ from composer_loopprof.store import frames
 from composer_loopprof.store.names import RECORDS
 from composer_loopprof.store.schema import AccountInfo, Chunk
 from composer_loopprof.words import PHASES
+from tests.views.page.reading import page_of
 
 from .support import add, report_of, together
 
@@ -88,7 +89,7 @@ def test_trace_paths_are_whole_and_relative_to_the_run_folder(clock):
 
 
 def test_a_fault_in_the_analysis_does_not_reach_training(clock, monkeypatch):
-    monkeypatch.setattr("composer_loopprof.analysis.report.findings", lambda *_: 1 / 0)
+    monkeypatch.setattr("composer_loopprof.analysis.results.find", lambda *_: 1 / 0)
     assert plain_run(clock, "train").summary().to_dict()["warnings"] == ["division by zero"]
 
 
@@ -106,3 +107,10 @@ def test_every_key_and_column_is_documented(clock, loopprof):
     columns = load("run").to_csv().splitlines()[0].split(",")
     documented = set(re.findall(r"`(\w+)`", (DOCS / "report.md").read_text()))
     assert {*keys, *columns} - {*PHASES, "train"} - documented == set()
+
+
+def test_the_page_is_the_commands_and_has_each_findings_title(loopprof):
+    summary = load(write_run("run", plant=together(add("data", 0.05), add("Callback1", 0.02))))
+    assert summary.to_html().strip() == loopprof("report", "run", "--format", "html")[1].strip()
+    titles = [finding["title"] for finding in page_of(summary.to_html())["findings"]]
+    assert titles == ["Steps wait for data", "Callback1 is slow"]

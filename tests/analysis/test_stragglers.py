@@ -4,6 +4,7 @@ import pytest
 from benchmarks.simulated import write_run
 from composer_loopprof import load
 from composer_loopprof.store.names import RECORDS
+from composer_loopprof.summary import analyse
 
 from .support import add, busy_machine, findings_of, named, tiny, together
 
@@ -87,7 +88,7 @@ def test_lateness_by_rank_and_step_is_absent_where_a_rank_died(tmp_path):
     record = tmp_path / RECORDS / "rank00002-simulated.record"
     record.write_bytes(record.read_bytes()[: record.stat().st_size // 2])
     summary = load(tmp_path)
-    heat = summary._ranks["train"]
+    heat = analyse(str(tmp_path), None, None).ranks["train"]
     assert heat.ranks == [0, 1, 2] and list(heat.steps) == list(range(100))
     assert heat.lateness[1] == pytest.approx(0.05, abs=0.004) and heat.lateness[0].max() < 0.004
     assert np.isnan(heat.lateness[2, -1]) and not np.isnan(heat.lateness[2, 0])

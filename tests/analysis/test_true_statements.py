@@ -11,7 +11,6 @@ from pytest import approx
 
 from benchmarks.simulated import CALLBACKS, COLLECTION, write_run
 from composer_loopprof import Profiler, load
-from composer_loopprof.analysis.operators import operator_tables
 from composer_loopprof.store import frames
 from composer_loopprof.store.names import RECORDS
 from composer_loopprof.store.schema import Chunk
@@ -129,16 +128,6 @@ def test_findings_never_claim_a_second_twice(tmp_path_factory, seed):
     for subject, seconds in measured.items():
         unmerged = [f for f in found if f["kind"] != "straggler" and "includes" not in f["evidence"]]
         assert sum(f["seconds"] for f in unmerged if f["subject"] == subject) <= seconds * 1.0001
-
-
-def test_an_operator_that_a_cut_digest_lacks_is_not_shown():
-    def cycle(last, seconds):
-        times = {**{f"op{number}": 1 + number for number in range(24)}, last: seconds}
-        rows = [{"place": ["forward"], "name": name, "count": 4, "self_s": s} for name, s in times.items()]
-        return {"steps": 4, "operators": rows}
-
-    rows = operator_tables([cycle("slow at first", 500), cycle("another", 0.5)])["operators"]
-    assert len(rows) == 10 and {row["count"] for row in rows} == {8}
 
 
 def warn(rank, text):

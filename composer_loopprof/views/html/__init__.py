@@ -2,29 +2,29 @@
 
 from base64 import b64encode
 
-from ...analysis.ranks import RankSteps
-from ...analysis.report import Report, empty_report
-from ...analysis.streams import Stream
+from ...analysis.report import empty_report
+from ...analysis.results import Analysis
 from ..text import render_text
 from .data import packed, page_data, title_of
 from .document import document
-from .traces import Cycle, Unreadable, cycles_of, refusal
+from .traces import TraceLink, Unreadable, refusal, trace_links
 
 MAX_EMBEDDED_CYCLES = 8
 MAX_EMBEDDED_BYTES = 20 * 10**6
 
 
-def render_html(report: Report, streams: list[Stream], ranks: dict[str, RankSteps]) -> str:
-    if report["run"] and (reason := refusal(report["run"]["folder"])):
-        report, streams, ranks = empty_report([reason]), [], {}
-    cycles = cycles_of(report)
-    parts = _embed([cycle for cycle in cycles if cycle.path])
-    parts["page"] = _part(page_data(report, streams, ranks, cycles))
-    return document(title_of(report), render_text(report), parts)
+def render_html(analysis: Analysis) -> str:
+    run = analysis.report["run"]
+    if run and (reason := refusal(run["folder"])):
+        analysis = Analysis(empty_report([reason]))
+    links = trace_links(analysis.report)
+    parts = _embed([link for link in links if link.path])
+    parts["page"] = _part(page_data(analysis, links))
+    return document(title_of(analysis.report), render_text(analysis.report), parts)
 
 
-def _embed(cycles: list[Cycle]) -> dict[str, str]:
-    """Drawings come before downloads, which are several times as large. A cycle left out is told why."""
+def _embed(cycles: list[TraceLink]) -> dict[str, str]:
+    """Packs as many traces as fit, and notes why the others are absent. Drawings go before downloads."""
     drawings, downloads = {}, {}
     room = MAX_EMBEDDED_BYTES
     for cycle in cycles:

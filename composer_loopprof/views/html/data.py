@@ -7,29 +7,30 @@ import msgspec
 
 from ...analysis.ranks import RankSteps
 from ...analysis.report import Report
+from ...analysis.results import Analysis
 from ...analysis.streams import Stream
 from ...words import PHASES, storable
 from ..text import without_findings
 from .flames import run_flame
 from .series import counter_series, heat_map, step_series
 from .timelines import slow_step_timeline
-from .traces import Cycle
+from .traces import TraceLink
 
 
-def page_data(
-    report: Report, streams: list[Stream], ranks: dict[str, RankSteps], cycles: list[Cycle]
-) -> dict[str, Any]:
-    shown = [_stream(stream, report, ranks.get(stream.name)) for stream in streams]
+def page_data(analysis: Analysis, cycles: list[TraceLink]) -> dict[str, Any]:
+    report = analysis.report
+    findings = zip(report["findings"], analysis.findings, strict=True)
+    shown = [_stream(stream, report, analysis.ranks.get(stream.name)) for stream in analysis.streams]
     shown.sort(key=lambda stream: -stream["wall_s"])
     if lone := report.get("trace"):
         shown = [{**lone, "name": "trace", "path": None}]
     return {
         "title": title_of(report),
         "phases": PHASES,
-        "run": report["run"] and {**report["run"], "folder": None},
+        "run": {**report["run"], "folder": None} if report["run"] else None,
         "other_runs": report.get("other_runs", []),
         "notices": [storable(line) for line in (*report.get("damage", ()), *report["warnings"])],
-        "findings": report["findings"],
+        "findings": [{**row, "title": finding.title} for row, finding in findings],
         "without_findings": without_findings(report),
         "streams": shown,
         "cycles": [{**cycle.facts, "id": cycle.id, "absence": cycle.absence} for cycle in cycles],
@@ -62,7 +63,7 @@ def _stream(stream: Stream, report: Report, ranks: RankSteps | None) -> dict[str
 
 
 def packed(content: object) -> bytes:
-    """As gzipped JSON; bytes are JSON already."""
+    """Gives the content as gzipped JSON. Bytes are taken to be JSON already."""
     if not isinstance(content, bytes):
         content = msgspec.json.encode(content, enc_hook=lambda array: array.tolist())
     return gzip.compress(content, compresslevel=5, mtime=0)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from ...analysis.operators import Digest
+from ...analysis.digest import Digest
+from ...analysis.report import StreamReport
 from ...words import counted
 
 
@@ -19,15 +19,16 @@ class Frame:
     def child(self, name: str, kind: str) -> "Frame":
         found = next((frame for frame in self.children if (frame.name, frame.kind) == (name, kind)), None)
         if found is None:
-            self.children.append(found := Frame(name, kind, name if kind == "phase" else self.phase))
+            found = Frame(name, kind, name if kind == "phase" else self.phase)
+            self.children.append(found)
         return found
 
 
-def run_flame(name: str, stream: dict[str, Any]) -> Frame:
-    """Of all steps, from a stream's part of the report. Only a trace knows of operators."""
+def run_flame(name: str, stream: StreamReport) -> Frame:
+    """Builds the flame graph of all steps, from a stream's part of the report."""
     root = Frame(name, "stream", value=stream["wall_s"])
-    for phase, row in stream["phases"].items():
-        root.child(phase, "phase").value = row["total_s"]
+    for name, totals in stream["phases"].items():
+        root.child(name, "phase").value = totals["total_s"]
     for row in stream["callbacks"]:
         if row["total_s"]:
             phase = root.child(row["phase"], "phase")
@@ -39,7 +40,7 @@ def run_flame(name: str, stream: dict[str, Any]) -> Frame:
 
 def cycle_flame(name: str, digest: Digest) -> Frame:
     root = Frame(name, "stream")
-    steps = root.child(counted(digest["steps"], "step"), "step")
+    steps = root.child(counted(digest.steps, "step"), "step")
 
     def path_to(place: Sequence[str]) -> list[Frame]:
         path = [root, steps]
@@ -47,17 +48,17 @@ def cycle_flame(name: str, digest: Digest) -> Frame:
             path.append(path[-1].child(part, "callback or marker" if depth else "phase"))
         return path
 
-    for row in digest["places"]:
-        for frame in path_to(row["place"]):
-            frame.value += row["self_s"]
-    for row in digest["operators"]:
-        path_to(row["place"])[-1].child(row["name"], "operator").value += row["self_s"]
+    for time in digest.places:
+        for frame in path_to(time.place):
+            frame.value += time.self_s
+    for work in digest.operators:
+        path_to(work.place)[-1].child(work.name, "operator").value += work.self_s
     _make_room(root)
     return root
 
 
 def _make_room(frame: Frame) -> None:
-    """Operators on several threads can add up to more than the time of the frame around them."""
+    """Widens each frame to hold its children, since operators on several threads can add up to more."""
     for child in frame.children:
         _make_room(child)
     frame.value = max(frame.value, sum(child.value for child in frame.children))

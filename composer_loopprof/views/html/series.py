@@ -1,5 +1,6 @@
 """Long series, cut down to a size that a browser draws at once. A group is stood for by its extreme."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _LATEST_RANKS = 5
 
 
 def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | None:
-    """An entry is the slowest step of `size` neighbours. Times are microseconds."""
+    """Gives the steps' times in microseconds. An entry is the slowest of `size` neighbouring steps."""
     rows = np.flatnonzero(stream.is_step)
     if not len(rows):
         return None
@@ -63,7 +64,7 @@ def counter_series(stream: Stream) -> dict[str, Any]:
 
 
 def heat_map(table: RankSteps, usual_step_s: float) -> dict[str, Any] | None:
-    """A cell is the latest of a block of ranks and steps, in microseconds; -1 where nothing is known."""
+    """Gives lateness in microseconds. A cell is the latest of a block of ranks and steps, or -1."""
     ranks, steps = table.lateness.shape
     if ranks < 2 or not steps:
         return None
@@ -94,7 +95,7 @@ def heat_map(table: RankSteps, usual_step_s: float) -> dict[str, Any] | None:
 
 
 def _group_size(count: int, most_groups: int) -> int:
-    return -(-count // most_groups)
+    return math.ceil(count / most_groups)
 
 
 def _largest_of_each(values: np.ndarray, size: int) -> np.ndarray:

@@ -6,36 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.digest import Loop
+from ...analysis.digest import PhaseIndex, steps_in
+from ...analysis.report import SlowStepRow
 from ...analysis.streams import Stream
 from ...store.assemble import DATA_WAIT
 from ...store.nesting import tracks, with_ancestors
 from ...store.repairs import STEP
 from ...store.schema import AccountInfo
-from ...store.trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
+from ...store.trace_file import DEVICE_WORK, Event, Trace
 from ...words import PHASES
 
 MAX_SPANS = 200_000
 MAX_NAME_LENGTH = 300
 _ACROSS_PHASES = frozenset({"step", "pass", "user_annotation", "gpu_user_annotation", "python_function"})
 
-Timeline = dict[str, Any]
+Drawing = dict[str, Any]
 # A span's phase, from the span and from the phase of the one around it.
 PhaseOf = Callable[[Event, str], str]
 
 
-def trace_timeline(trace: Trace) -> Timeline:
+def trace_timeline(trace: Trace) -> Drawing:
     spans = [e for e in trace.events if e.ph == "X" and e.ts is not None and e.cat != "Trace"]
-    steps = [e for e in spans if e.name.startswith(STEP) and e.cat in ("user_annotation", "cpu_op")]
-    loop = Loop(spans, steps)
-    launched = {event.ids().correlation: event.start for event in spans if event.cat in LAUNCHES}
+    steps = steps_in(spans)
+    index = PhaseIndex(spans, steps)
 
     def phase_of(event: Event, _: str) -> str:
-        if event.cat in DEVICE_WORK:
-            return loop.place_at(launched.get(event.ids().correlation))[0]
-        if event.cat in _ACROSS_PHASES:
-            return ""
-        return loop.place_at(event.start)[0]
+        return "" if event.cat in _ACROSS_PHASES else index.place_of(event)[0]
 
     titles = {(e.pid, e.tid): e.arguments().get("name") for e in trace.events if e.name == "thread_name"}
     for event in spans:
@@ -48,8 +44,8 @@ def trace_timeline(trace: Trace) -> Timeline:
     return _timeline([event for event in spans if event.name != DATA_WAIT], titles, phase_of)
 
 
-def slow_step_timeline(stream: Stream, slow: dict[str, Any]) -> Timeline:
-    """`slow` is a row of the report's slowest steps."""
+def slow_step_timeline(stream: Stream, slow: SlowStepRow) -> Drawing:
+    """Draws one of the report's slowest steps."""
     namesakes = np.flatnonzero(stream.is_step & (stream.numbers == slow["step"]))
     # Each pass of an evaluator has a step of that number.
     row = namesakes[np.abs(stream.seconds[namesakes] - slow["seconds"]).argmin()]
@@ -67,15 +63,16 @@ def slow_step_timeline(stream: Stream, slow: dict[str, Any]) -> Timeline:
     names = {"step": f"step {slow['step']}", "pass": "another stream's pass"}
     spans, phases = [], {}
     for account, start, length in timed:
-        spans.append(event := Event("X", names.get(account.kind, account.label), account.kind, 0, 0))
+        event = Event("X", names.get(account.kind, account.label), account.kind, 0, 0)
+        spans.append(event)
         event.place(round(start * 1e6, 3), round((start + length) * 1e6, 3))
-        if account.kind not in ("marker", "gc"):  # these count in the phase around them
+        if account.kind != "marker" and not account.overlaps:  # these count in the phase around them
             phases[id(event)] = "" if account.kind in names else PHASES[account.phase]
     return _timeline(spans, {(0, 0): title}, lambda event, outer: phases.get(id(event), outer or "other"))
 
 
-def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> Timeline:
-    """A row is a list of (start, length, label), in microseconds. A label is (name, kind, phase)."""
+def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> Drawing:
+    """Lays spans out in rows of (start, length, label), in microseconds. A label is (name, kind, phase)."""
     # Longest first, which keeps what is around each span, and puts the training thread on top.
     kept = heapq.nlargest(MAX_SPANS, spans, key=lambda event: (event.cat == "step", event.dur or 0.0))
     origin = min((event.start for event in kept), default=0.0)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ...analysis.digest import digest
-from ...analysis.report import Report
+from ...analysis.report import Report, TraceRow
 from ...store import trace_file
 from ...store.names import RECORDS, is_inside, is_url
 from ...words import ranges, storable
@@ -25,8 +25,8 @@ class Unreadable(ValueError):
 
 
 @dataclass
-class Cycle:
-    """`path` is None if the trace may not be read, and `absence` says why it cannot be opened."""
+class TraceLink:
+    """A trace that the page lists. `path` is None if it may not be read, and `absence` then says why."""
 
     facts: dict[str, Any]
     path: Path | None
@@ -59,23 +59,25 @@ def refusal(folder: str) -> str | None:
     return None
 
 
-def cycles_of(report: Report) -> list[Cycle]:
-    """Those of the shown rank first, and of each rank the newest first."""
+def trace_links(report: Report) -> list[TraceLink]:
+    """Lists the traces: those of the shown rank first, and of each rank the newest first."""
     if lone := report.get("trace"):
         path = Path(lone["path"])
-        return [Cycle({"stream": "trace", "file": storable(path.name)}, path)]
+        return [TraceLink({"stream": "trace", "file": storable(path.name)}, path)]
     run = report["run"]
+    if run is None:
+        return []
     traces = report["traces"][::-1]
     traces.sort(key=lambda trace: (trace["rank"] != run["rank"], trace["rank"]))
-    return [_cycle(trace, run["folder"]) for trace in traces[:MAX_LISTED]]
+    return [_link(trace, run["folder"]) for trace in traces[:MAX_LISTED]]
 
 
-def _cycle(trace: dict[str, Any], location: str) -> Cycle:
-    facts = {key: trace[key] for key in ("stream", "rank", "partial", "reason")}
-    facts["steps"] = ranges(trace["steps"])
+def _link(trace: TraceRow, location: str) -> TraceLink:
+    facts = {**trace, "steps": ranges(trace["steps"])}
+    del facts["path"]
     path, folder = Path(trace["path"]), Path(location)
     if is_url(location) and is_url(trace["path"]):
-        return Cycle(facts, None, storable(f"The trace is in remote storage, at {trace['path']}."))
+        return TraceLink(facts, None, storable(f"The trace is in remote storage, at {trace['path']}."))
     if is_url(location) or not is_inside(path, folder) or not path.is_file():
-        return Cycle(facts, None, "The trace is not a file inside the run folder, so it is not shown.")
-    return Cycle({**facts, "file": storable(path.resolve().relative_to(folder.resolve()))}, path)
+        return TraceLink(facts, None, "The trace is not a file inside the run folder, so it is not shown.")
+    return TraceLink({**facts, "file": storable(path.resolve().relative_to(folder.resolve()))}, path)

@@ -1,19 +1,5 @@
 // The top of the page: what to fix, and each stream's time by phase.
 
-const FINDING_TITLES = {
-  input_bound: () => "Steps wait for data",
-  epoch_start_stall: () => "Each epoch waits for its first batch",
-  slow_callback: ({ subject }) => `${subject} is slow`,
-  slow_checkpoint: () => "Checkpoints are slow",
-  slow_eval: () => "Evaluation is slow",
-  stalls: () => "Some steps stall",
-  slowdown: () => "Steps get slower",
-  gc_pauses: () => "Garbage collection pauses the loop",
-  memory_growth: () => "Memory keeps growing",
-  gpu_idle: () => "The GPU is idle",
-  straggler: ({ rank }) => (rank == null ? "Ranks wait for each other" : `The others wait for rank ${rank}`),
-};
-
 function findingsCard() {
   const { root, note, body } = card("findings", "What to fix");
 
@@ -26,7 +12,7 @@ function findingsCard() {
       .flatMap((stream) => stream.callbacks ?? [])
       .find((row) => finding.subject?.startsWith(row.name));
     const phase = page.phases.includes(finding.subject) ? finding.subject : callback?.phase;
-    const title = FINDING_TITLES[finding.kind]?.(finding) ?? finding.kind;
+    const tag = page.streams.length > 1 && finding.stream && el("span.tag", {}, finding.stream);
     const [stake, meaning] = finding.seconds
       ? [duration(finding.seconds), "at stake"]
       : ["Risk", "no time lost yet"];
@@ -37,7 +23,7 @@ function findingsCard() {
       el(
         "div",
         {},
-        el("h3", {}, title, page.streams.length > 1 && finding.stream && el("span.tag", {}, finding.stream)),
+        el("h3", {}, finding.title, tag),
         el("p", {}, prose(finding.evidence)),
         el("p.advice", {}, el("b", {}, "Try"), el("span", {}, prose(finding.advice))),
       ),

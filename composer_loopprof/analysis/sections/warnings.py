@@ -3,12 +3,17 @@
 import re
 from collections import Counter, defaultdict
 
-from ..words import ranges
+from ..ranks import name_ranks
+from ..report import Report
+from ..run import RunData
 
-_RANGES_LISTED = 16
+
+def add_warnings(report: Report, data: RunData) -> None:
+    report["warnings"] = _fold(data.warnings)
+    report["damage"] = data.folder.damage
 
 
-def fold_warnings(by_rank: dict[int, list[str]]) -> list[str]:
+def _fold(by_rank: dict[int, list[str]]) -> list[str]:
     """Gives one line for each warning, with the ranks that had it.
 
     Warnings that differ only in numbers, such as those of a file's name, count as the same.
@@ -41,10 +46,3 @@ def missing_ranks(ranks: list[int], world_size: int) -> list[str]:
         f"There is no record of {name_ranks(missing)}, of {world_size:,} ranks, so a straggler there cannot "
         "be found. If each node writes to a disk of its own, copy their run folders into one."
     ]
-
-
-def name_ranks(ranks: list[int]) -> str:
-    """`rank 3` or `ranks 0-3, 7`. A long list is cut short, and gives its length."""
-    parts = ranges(ranks).split(", ")
-    rest = f", ... ({len(ranks):,} in all)" if len(parts) > _RANGES_LISTED else ""
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(parts[:_RANGES_LISTED])}{rest}"

@@ -1,32 +1,11 @@
-"""A stream's slowest steps, and what made them slow."""
-
-from typing import Any
+"""What made a step slow."""
 
 import numpy as np
 
 from ..words import PHASES
 from .streams import Stream
 
-LISTED = 10
 _STEPS_COMPARED = 200
-
-
-def slowest_steps(stream: Stream) -> list[dict[str, Any]]:
-    steps = np.flatnonzero(stream.is_step)
-    if len(steps) > LISTED:
-        steps = np.sort(steps[np.argpartition(-stream.seconds[steps], LISTED)[:LISTED]])
-    causes = Causes(stream)
-    return [
-        {
-            "step": int(stream.numbers[row]),
-            "epoch": int(stream.rows["epoch"][row]),
-            "seconds": float(stream.seconds[row]),
-            "cause": causes.of(np.array([row])),
-            "traced": bool(stream.is_traced[row]),
-            "start_up": bool(stream.is_start_up[row]),
-        }
-        for row in steps[np.argsort(-stream.seconds[steps], kind="stable")]
-    ]
 
 
 class Causes:
@@ -36,21 +15,22 @@ class Causes:
         self._stream = stream
         accounts = stream.record.accounts
         self._labels = [*PHASES, *(account.label for account in accounts)]
-        self._kinds = np.array(["phase"] * len(PHASES) + [a.kind.replace("phase", "") for a in accounts])
+        self._kinds = np.array(["whole phase"] * len(PHASES) + [account.kind for account in accounts])
+        self._overlaps = np.array([False] * len(PHASES) + [account.overlaps for account in accounts])
         usual = self._sample(np.flatnonzero(stream.is_usual))
         self._usual = np.median(usual, axis=0) if len(usual) else np.zeros(len(self._labels))
 
     def of(self, rows: np.ndarray) -> str:
-        """The part that grew most. In steps that are hardly slower than usual, the largest part."""
+        """Names the part that grew most in these rows, or the largest if they are hardly slower."""
         seconds = self._sample(rows).mean(axis=0)
-        is_part = np.isin(self._kinds, ("phase", "callback"))
+        is_part = np.isin(self._kinds, ("whole phase", "callback"))
         if seconds[is_part].sum() >= 1.25 * self._usual[is_part].sum():
             seconds = seconds - self._usual
         largest = self._largest(seconds, is_part)
-        # Collections and markers lie inside the parts.
-        collection = self._largest(seconds, self._kinds == "gc")
-        if self._kinds[collection] == "gc" and seconds[collection] > 0.5 * seconds[largest]:
-            return self._labels[collection]
+        # Pauses, such as garbage collection, and markers lie inside the parts.
+        pause = self._largest(seconds, self._overlaps)
+        if self._overlaps[pause] and seconds[pause] > 0.5 * seconds[largest]:
+            return self._labels[pause]
         marker = self._largest(seconds, self._kinds == "marker")
         if self._kinds[marker] == "marker" and 0.75 < seconds[marker] / max(seconds[largest], 1e-9) < 1.1:
             return f"{self._labels[largest]} (marker {self._labels[marker]})"

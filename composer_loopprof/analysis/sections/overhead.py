@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from ..words import PHASES
-from .streams import Stream
+from ...words import PHASES
+from ..report import Report
+from ..run import RunData
+from ..streams import Stream
 
 # Opening, closing and writing a row costs about as much as this many spans.
 _SPANS_PER_ROW = 12
@@ -12,7 +14,8 @@ _IN_A_REAL_LOOP = 5
 _WINDOW = 20
 
 
-def overhead(streams: list[Stream]) -> dict[str, float | None]:
+def add_overhead(report: Report, data: RunData) -> None:
+    streams = data.streams
     wall = sum(stream.wall_s for stream in streams)
     saving = sum(
         float(stream.phases[:, PHASES.index("profiler")].sum(dtype=np.float64)) for stream in streams
@@ -24,7 +27,7 @@ def overhead(streams: list[Stream]) -> dict[str, float | None]:
     )
     slowed = [seconds for seconds in map(_slowed_by_tracing, streams) if seconds is not None]
     total = saving + timing + sum(slowed)
-    return {
+    report["overhead"] = {
         "total_s": total,
         "share": total / wall if wall else None,
         "saving_s": saving,

@@ -1,0 +1,40 @@
+"""The list of rules. To add a finding, write its rule in a file of its subject and list it here."""
+
+from collections.abc import Callable, Iterator
+
+from .base import Context, Finding
+from .callbacks import slow_callback
+from .gpu import gpu_idle, gpu_idle_in_trace
+from .input import epoch_start_stall, input_bound
+from .memory import memory_growth
+from .merging import one_per_cause
+from .pauses import gc_pauses, slow_checkpoint, slow_eval
+from .slowdown import slowdown
+from .stalls import stalls
+from .stragglers import straggler
+
+# The most specific come first: where two explain the same time, the earlier one gets it.
+RULES: list[Callable[[Context], Iterator[Finding]]] = [
+    gc_pauses,
+    slow_checkpoint,
+    epoch_start_stall,
+    slowdown,
+    stalls,
+    input_bound,
+    slow_callback,
+    straggler,
+    slow_eval,
+    gpu_idle,
+    gpu_idle_in_trace,
+    memory_growth,
+]
+
+
+def find(context: Context) -> list[Finding]:
+    """Runs the rules, and gives one finding for each cause, largest first."""
+    candidates: list[Finding] = []
+    for rule in RULES:
+        if new := list(rule(context)):
+            candidates += new
+            context.found = one_per_cause(candidates, context)
+    return sorted(context.found, key=lambda finding: -finding.seconds)

@@ -1,0 +1,101 @@
+"""What a rule is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ...words import duration
+from ..costs import Cost, costs_of
+from ..digest import Digest
+from ..ranks import Peers
+from ..report import FindingRow
+from ..streams import Stream
+
+# Less than this is not worth the reader's time.
+LEAST_S = 0.1
+LEAST_SHARE = 0.05
+_LEAST_STEPS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """One thing to fix."""
+
+    kind: str
+    title: str
+    stream: Stream | None
+    subject: str
+    seconds: float
+    # A sentence without its end: merging changes `seconds`, so `row` adds the share of the run.
+    evidence: str
+    advice: str
+    # Sentences that follow the evidence.
+    remarks: str = ""
+    rank: int | None = None
+    # The part whose time it claims, and in which rows. One part gives one finding.
+    cost: Cost | None = None
+    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    # Gives the seconds of a part that are only an echo of this finding.
+    echo_s: Callable[[Cost], float] | None = None
+
+    @classmethod
+    def about(
+        cls, cost: Cost, kind: str, title: str, seconds: float, evidence: str, advice: str, **rest: Any
+    ) -> "Finding":
+        """Makes a finding that claims time of one part, which is also its subject by default."""
+        subject = rest.pop("subject", cost.name)
+        return cls(kind, title, cost.stream, subject, seconds, evidence, advice, cost=cost, **rest)
+
+    def including(self, other: "Finding") -> "Finding":
+        """Gives this finding together with a smaller one that has the same cause."""
+        remark = f" That includes the same in {other.subject} ({duration(other.seconds)})."
+        return replace(self, seconds=self.seconds + other.seconds, remarks=self.remarks + remark)
+
+    def row(self, wall_s: float = 0.0) -> FindingRow:
+        """Gives its entry in the report. `wall_s` is what the whole run took, if that is known."""
+        share = f": {self.seconds / wall_s:.0%} of the run" if self.seconds and wall_s else ""
+        return FindingRow(
+            kind=self.kind,
+            stream=self.stream.name if self.stream else None,
+            subject=self.subject,
+            rank=self.rank,
+            seconds=float(self.seconds),
+            evidence=f"{self.evidence}{share}.{self.remarks}",
+            advice=self.advice,
+        )
+
+
+class Context:
+    """All that rules can look at. `digests` and `peers` are by stream. A trace file has only a `trace`."""
+
+    def __init__(
+        self,
+        streams: list[Stream],
+        digests: dict[str, Digest],
+        peers: dict[str, Peers],
+        trace: Digest | None = None,
+    ) -> None:
+        self.streams = [
+            stream for stream in streams if stream.step_count >= _LEAST_STEPS and stream.steady_s > 0
+        ]
+        self.digests, self.trace = digests, trace
+        self.peers = {name: one for name, one in peers.items() if one.can_be_compared}
+        # What all streams took, without start-up and without the profiler.
+        self.run_s = sum(stream.steady_s for stream in streams)
+        # The findings of the rules so far, one for each cause.
+        self.found: list[Finding] = []
+        self._costs = [cost for stream in self.streams for cost in costs_of(stream)]
+
+    def costs(self, *kinds: str) -> list[Cost]:
+        """Gives every stream's parts of these kinds."""
+        return [cost for cost in self._costs if cost.kind in kinds]
+
+    def matters(self, seconds: float, share: float = LEAST_SHARE) -> bool:
+        """Whether so much time is worth a finding."""
+        return seconds >= max(LEAST_S, share * self.run_s)
+
+    def explained_s(self, stream: Stream) -> float:
+        """The seconds of a stream that earlier rules have claimed."""
+        return sum(finding.seconds for finding in self.found if finding.stream is stream)

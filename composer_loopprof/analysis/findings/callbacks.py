@@ -1,0 +1,33 @@
+"""Callbacks that take much of the run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...words import duration
+from ..patterns import ENOUGH_S, LEAST_REPEATED_S, LEAST_SINGLE_S
+from .base import Context, Finding
+
+CALLBACK_ADVICE = (
+    "Run it less often, or move its work (I/O, plots, uploads) to a background thread. "
+    "Keep values on the device, and read them every few steps."
+)
+
+
+def slow_callback(context: Context) -> Iterator[Finding]:
+    """Finds callbacks that are slow in many steps, or between steps."""
+    for cost in context.costs("callback"):
+        if not context.matters(cost.steady_s + _repeated_s(cost.between)):
+            continue
+        if cost.between.sum() > cost.total_s / 2:
+            size = f"up to {duration(cost.between.max())} at a time, between steps"
+        else:
+            size = cost.describe_uneven() or f"{duration(cost.usual.mean())} a step"
+        title, evidence = f"{cost.name} is slow", f"In {cost.stream.name}, {cost.label} takes {size}"
+        yield Finding.about(cost, "slow_callback", title, cost.total_s, evidence, CALLBACK_ADVICE)
+
+
+def _repeated_s(times: np.ndarray) -> float:
+    """Sums the times, or gives 0 if a busy machine could account for them."""
+    is_real = (times >= LEAST_REPEATED_S).sum() >= 3 or times.max(initial=0) >= LEAST_SINGLE_S
+    return float(times.sum()) if is_real or times.sum() >= ENOUGH_S else 0.0

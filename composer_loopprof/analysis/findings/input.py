@@ -1,0 +1,94 @@
+"""Waiting for data: in the steps, and as epochs start."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...words import counted, duration
+from ..patterns import LEAST_MEDIAN_S, LEAST_REPEATED_S
+from ..streams import Stream
+from .base import Context, Finding
+
+# Some wait is normal, and workers cost memory.
+INPUT_SHARE = 0.1
+
+
+def input_bound(context: Context) -> Iterator[Finding]:
+    """Finds streams whose steps keep waiting for their batch."""
+    for data in context.costs("phase"):
+        if data.phase != "data" or not context.matters(data.steady_s, INPUT_SHARE):
+            continue
+        stream, is_on_host = data.stream, data.stream.paced is data.stream.phases
+        wait, step = float(data.usual.mean()), float(stream.seconds[stream.is_usual].mean())
+        if uneven := data.describe_uneven(" for the batch"):
+            evidence = f"In {stream.name}, the {'loop' if is_on_host else 'GPU'} waits {uneven}"
+        else:
+            who = "each step waits" if is_on_host else "in each step the GPU waits"
+            evidence = f"In {stream.name}, {who} {duration(wait)} of its {duration(step)} for the batch"
+        advice = _input_advice(stream, wait, step - wait)
+        yield Finding.about(data, "input_bound", "Steps wait for data", data.total_s, evidence, advice)
+
+
+def epoch_start_stall(context: Context) -> Iterator[Finding]:
+    """Finds streams whose epochs wait for their first batch. The first epoch's wait is start-up."""
+    for cost in context.costs("epoch_start"):
+        stream, firsts = cost.stream, np.flatnonzero(cost.stream.is_first)
+        waits, later = cost.seconds[firsts], cost.seconds[np.setdiff1d(firsts, stream.attempts_first_steps)]
+        if not len(later):
+            continue
+        wait = float(np.quantile(later, 0.5, method="lower"))
+        least = LEAST_REPEATED_S if len(later) < 4 else 3 * LEAST_MEDIAN_S
+        if wait >= least and context.matters(min(wait * len(waits), waits.sum())):
+            long = waits[waits >= least]
+            evidence = (
+                f"In {stream.name}, {len(long):,} of {len(waits):,} epochs wait an extra "
+                f"{duration(long.mean())} for data as they start"
+            )
+            title, advice = "Each epoch waits for its first batch", _epoch_start_advice(stream)
+            yield Finding.about(cost, "epoch_start_stall", title, waits.sum(), evidence, advice)
+
+
+def _input_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
+    """Says how to feed the loop faster. `wait_s` and `rest_s` make up a mean step."""
+    text = _loader_advice(stream, wait_s, rest_s)
+    if stream.loader.get("transforms"):
+        text += " The DataSpec's transforms count too, and workers do not run them: move them to the dataset."
+    if stream.loader.get("dispatched"):
+        text += " Rank 0 reads for all ranks: try accelerator_config={'dispatch_batches': False}."
+    return text
+
+
+def _loader_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
+    workers, cores = stream.loader.get("num_workers"), _cores(stream)
+    cheaper = "decode, resize or tokenize once ahead of training, or keep the data on a faster disk."
+    if workers is None:
+        return f"Load batches in background workers, or make each one cheaper: {cheaper}"
+    # Workers are busy for the whole step; without them, loading takes just the wait.
+    loading_s = workers * (wait_s + rest_s) if workers else wait_s
+    needed, spare = int(loading_s / max(rest_s, 1e-6)) + 1, cores - 1
+    facts = f"The loader has num_workers={workers}, and this rank has {counted(cores, 'core')}."
+    if workers >= spare:
+        return f"{facts} More workers help only if they wait for I/O. Make each sample cheaper: {cheaper}"
+    text = f"{facts} Set num_workers={min(needed, spare)}"
+    text += "." if stream.loader.get("persistent_workers") else " and persistent_workers=True."
+    if needed > spare:
+        text += f" That alone will not keep up, so also make each sample cheaper: {cheaper}"
+    return text
+
+
+def _cores(stream: Stream) -> int:
+    machine = stream.record.header.machine
+    return max(1, (machine.get("cores") or 1) // (machine.get("local_world_size") or 1))
+
+
+def _epoch_start_advice(stream: Stream) -> str:
+    if stream.restarts_workers:
+        workers = stream.loader["num_workers"]
+        return (
+            f"The loader starts its workers (num_workers={workers}) anew for each epoch. "
+            "Set persistent_workers=True."
+        )
+    return (
+        "Do what the dataset or sampler does before its first batch (listing files, shuffling, filling a "
+        "buffer) only once, or make epochs longer."
+    )

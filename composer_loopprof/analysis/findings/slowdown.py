@@ -1,0 +1,68 @@
+"""Parts of a step that take longer as the run goes on."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...words import counted, duration
+from ..costs import Cost
+from ..patterns import ENOUGH_S, LEAST_MEDIAN_S, LONG_RUN_S, is_gradual, levels_of, trend_score
+from .base import Context, Finding
+
+GROWTH = 0.3
+LEAST_STEPS = 15
+LEAST_TREND = 3.5
+
+
+def slowdown(context: Context) -> Iterator[Finding]:
+    """Finds phases and callbacks whose time in a step grows."""
+    for cost in context.costs("phase", "callback"):
+        if len(cost.usual) < LEAST_STEPS or not _grows(cost, context.run_s >= LONG_RUN_S):
+            continue
+        seconds, first, last = _growth(cost)
+        if context.matters(seconds):
+            evidence = (
+                f"In {cost.stream.name}, {cost.label} grows from {duration(first)} to {duration(last)} a "
+                f"step over {counted(cost.stream.step_count, 'step')}"
+            )
+            title, advice = "Steps get slower", _advice(cost.phase)
+            yield Finding.about(cost, "slowdown", title, seconds, evidence, advice, subject=cost.phase)
+
+
+def _grows(cost: Cost, is_long_run: bool) -> bool:
+    """Whether it grows by more than a busy machine would explain."""
+    stream = cost.stream
+    own, rest = levels_of(cost.usual, 5), levels_of(stream.seconds[stream.is_usual] - cost.usual, 5)
+    growth = own[-1] - own[0]
+    is_small = growth < LEAST_MEDIAN_S and growth * stream.step_count < 2 * ENOUGH_S
+    if growth < GROWTH * own[0] or is_small or trend_score(cost.usual) < LEAST_TREND:
+        return False
+    # Other work on the machine slows every part, and comes all at once.
+    factor, others_factor = own[-1] / max(own[0], 1e-9), rest[-1] / max(rest[0], 1e-9)
+    if is_gradual(own):
+        return is_long_run or factor >= 1.5 * others_factor
+    is_lasting = own[-2] >= own[0] + growth / 2
+    return is_lasting and (is_long_run or factor >= 5 * max(1, others_factor))
+
+
+def _growth(cost: Cost) -> tuple[float, float, float]:
+    """The seconds over the level at the very first step, that level, and the last one."""
+    stream = cost.stream
+    numbers = np.flatnonzero(stream.is_usual[stream.is_step])
+    places, levels = levels_of(numbers, 5), levels_of(cost.usual, 5)
+    slope = max(0.0, (levels[1] - levels[0]) / (places[1] - places[0]))
+    first = max(0.0, levels[0] - slope * places[0])
+    parts = min(len(numbers) // 3, 50)
+    places, levels = levels_of(numbers, parts, 0.5), levels_of(cost.usual, parts, 0.5)
+    curve = np.interp(np.arange(stream.step_count), [0, *places], [first, *levels])
+    measured = (cost.seconds[stream.is_step] - first).clip(0).sum(dtype=np.float64)
+    return float(min((curve - first).sum(), measured)), first, levels[-1]
+
+
+def _advice(phase: str) -> str:
+    if phase == "data":
+        return "Look for a cache that no longer fits, storage that throttles, or samples that get larger."
+    return (
+        "Look for something that is kept and gone through in every step: a list, a metric's state, hooks "
+        "that are added again, a graph that is not freed. Else inputs may grow, or the device may throttle."
+    )

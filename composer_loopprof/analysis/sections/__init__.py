@@ -1,0 +1,20 @@
+"""The report's sections. To add one, declare its keys in report.py and list its function here."""
+
+from collections.abc import Callable
+
+from ..report import Report
+from ..run import RunData
+from .operators import add_operators
+from .overhead import add_overhead
+from .run import add_run, add_traces
+from .timings import add_timings
+from .warnings import add_warnings
+
+SECTIONS: list[Callable[[Report, RunData], None]] = [
+    add_run,
+    add_timings,
+    add_operators,
+    add_traces,
+    add_overhead,
+    add_warnings,
+]
