@@ -16,7 +16,7 @@ test-newest: .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
 	$(INSTALL) --python .venv-newest/bin/python --upgrade -e . --group test --group hosts
 	.venv-newest/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile \
-		tests/hosts tests/test_event_sequences.py tests/test_device_clock.py tests/test_folders.py \
+		tests/hosts tests/record tests/tracing tests/store \
 		tests/test_released_surface.py tests/cli tests/config
 
 test-gpu: .venv/.dev

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from composer_loopprof import Profiler, cyclic_schedule
-from composer_loopprof.store.cycles import JobFiles, Request
+from composer_loopprof.store.cycles import JobFiles, Reply, Request
 from composer_loopprof.store.helper import Helper
 
 from .measure import interleaved, show
@@ -26,7 +26,7 @@ def exported_job(folder, steps):
     optimizer = torch.optim.AdamW(model.parameters())
     profiler = Profiler(cyclic_schedule(warmup=0, active=steps), folder=folder)
     profiler.attach(model, optimizer=optimizer)
-    unsaved = mock.patch("composer_loopprof.store.saver.Saver.submit")
+    unsaved = mock.patch("composer_loopprof.store.saver.Saver._ask_helper", return_value=Reply())
     with unsaved, contextlib.redirect_stdout(io.StringIO()), profiler:
         for batch in profiler.iterate([torch.ones(4, 2, 16)] * steps):
             model(batch).sum().backward()

@@ -45,7 +45,7 @@ class Stopwatch:
         began = time.process_time()
         yield from range(self._steps)
         if self._profiler:
-            self._profiler._recorder.journal.flush()  # writing the record is part of our cost per step
+            self._profiler._recorder.flush()  # writing the record is part of our cost per step
         self.microseconds = (time.process_time() - began) / self._steps * 1e6
         yield self._steps
 

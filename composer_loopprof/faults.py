@@ -2,7 +2,10 @@
 
 import io
 import logging
+import os
+import signal
 import sys
+import threading
 import traceback
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +17,8 @@ from .words import printable
 
 # Logging, because `-W error` would turn `warnings.warn` into an exception inside the loop.
 log = logging.getLogger("composer_loopprof")
+
+_PRINT_WITHIN_S = 1.0
 
 
 class Faults:
@@ -81,13 +86,24 @@ def ignoring(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def print_harmlessly(text: str, stream: Any) -> None:
-    """Prints past the stream's buffer. Text that is stuck in there would turn the exit status into 120."""
-    with ignoring(OSError, ValueError):
-        if type(stream) is io.TextIOWrapper and hasattr(stream, "name"):  # a real file
-            stream.flush()
-            with open(
-                stream.fileno(), "w", encoding=stream.encoding, errors="backslashreplace", closefd=False
-            ) as direct:
-                direct.write(text + "\n")
-        elif stream is not None:
+    """Prints to a stream that may be closed, full or hanging, and leaves the job as it would be without."""
+    if type(stream) is not io.TextIOWrapper or not hasattr(stream, "name"):  # a notebook's, or a capture
+        with ignoring(OSError, ValueError):
             print(text, file=stream, flush=True)
+        return
+
+    def write() -> None:
+        if hasattr(signal, "pthread_sigmask"):  # some jobs let a closed pipe kill them
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        with ignoring(OSError, ValueError):
+            stream.flush()
+            # Past the buffer: text that is stuck in there would turn the exit status into 120.
+            os.write(stream.fileno(), f"{text}\n".encode(stream.encoding, "backslashreplace"))
+
+    writer = threading.Thread(target=write, name="loopprof-print", daemon=True)
+    try:
+        writer.start()
+    except RuntimeError:  # Python 3.12 starts no thread at exit
+        write()
+    else:
+        writer.join(_PRINT_WITHIN_S)

@@ -3,36 +3,44 @@
 Parsing a trace holds the GIL for several times as long as exporting it, hence a process and not a thread.
 """
 
+import errno
 import gc
 import os
 import sys
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from .analysis.digest import digest
 from .store import composer_json, frames, trace_file
 from .store.assemble import assemble
-from .store.cycles import CycleJob, JobFiles, Reply, Request
+from .store.cycles import REPLY_PREFIX, CycleJob, JobFiles, Reply, Request
+from .store.files import check_room, locked
 from .store.memory_timeline import write_memory_timeline
 from .store.names import PENDING, TRACES, Output, free_version, is_inside, path_part, versioned
 
 if TYPE_CHECKING:  # it brings numpy, which would triple the helper's start-up time
     from .store.runs import Run
 
+# An idle helper leaves, so that the memory of its last trace goes back to the machine.
+_IDLE_S = 60
+
 
 def finish(files: JobFiles, job: CycleJob, taken: Collection[str] = ()) -> list[str | None]:
     """Writes each of the job's outputs and returns their paths."""
     export = trace_file.parse(files.export.read_bytes()) if job.has_export else None
+    size = files.export.stat().st_size if job.has_export else 0
     trace, placed = assemble(job, export)
     paths: list[Path | None] = []
     for output in job.outputs:
         path: Path | None = _destination(output, taken)
         assert path is not None
+        check_room(path.parent, size)
         if output.kind == "trace":
             trace_file.write(path, trace.header, trace.events)
             is_own = path.is_relative_to(files.run_folder)
@@ -79,7 +87,7 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
             yield f"{files.job} leads out of the folder"
             continue
         try:
-            with FileLock(files.lock, timeout=60):  # its helper may still be at work
+            with _holding(files, timeout_s=60):  # its helper may still be at work
                 job = files.read()
                 # The job's own paths are not trusted here: the folder may be moved, or someone else's.
                 name = "/".join(map(path_part, Path(job.outputs[0].name).parts[-2:]))
@@ -92,29 +100,45 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
         except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
             if files.job.exists():
                 yield f"{files.job} could not be finished: {error}"
-            else:
-                files.lock.unlink(missing_ok=True)
+
+
+@contextmanager
+def _holding(files: JobFiles, timeout_s: float = -1) -> Iterator[None]:
+    """Locks a job's files, and removes the lock's own file if the job is gone afterwards."""
+    try:
+        with locked(files.lock, timeout_s):
+            yield
+    finally:
+        with suppress(OSError):
+            if not files.job.exists():
+                files.lock.unlink()
 
 
 def _answer(request: Request) -> Reply:
     files = JobFiles(Path(request.job))
-    try:
-        with FileLock(files.lock):
+    with _holding(files):
+        try:
             return Reply(finish(files, files.read(), request.taken))
-    except OSError as error:
-        with suppress(OSError):
-            files.remove()  # on a full disk, the job's checkpoints need the space more
-        return Reply(storage_error=str(error))
-    except Exception as error:
-        return Reply(error=f"{type(error).__name__}: {error}")
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                with suppress(OSError):
+                    files.remove()  # the job's checkpoints need the space more
+            return Reply(storage_error=str(error))
+        except Exception as error:
+            return Reply(error=f"{type(error).__name__}: {error}")
 
 
 def serve() -> None:
-    """Answers one request a line until the training process closes the pipe, or dies."""
+    """Answers one request a line, until the training process closes the pipe or asks nothing for a while."""
     if hasattr(os, "nice"):
         os.nice(10)
     gc.set_threshold(1_000_000)
-    with suppress(BrokenPipeError):
-        for line in sys.stdin.buffer:
-            reply = _answer(msgspec.json.decode(line, type=Request))
-            os.write(sys.stdout.fileno(), msgspec.json.encode(reply) + b"\n")
+    while True:
+        leave = threading.Timer(_IDLE_S, os._exit, (0,))
+        leave.start()
+        line = sys.stdin.buffer.readline()
+        leave.cancel()
+        if not line:
+            return
+        reply = _answer(msgspec.json.decode(line, type=Request))
+        os.write(sys.stdout.fileno(), REPLY_PREFIX + msgspec.json.encode(reply) + b"\n")

@@ -17,7 +17,7 @@ from .hosts.seams import Handle
 from .record.accounts import PHASE
 from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
-from .results import print_closing_table, summary_so_far
+from .results import ClosingTable, summary_so_far
 from .schedule import DEFAULT_SCHEDULE, ProfilerAction, Schedule
 from .settings import (
     Settings,
@@ -129,7 +129,7 @@ class Profiler:
             slowdown=slowdown_settings(trace_on_slowdown),
             quiet=bool(quiet),
         )
-        self._recorder: Recorder = Recorder(self._settings, print_closing_table)
+        self._recorder: Recorder = Recorder(self._settings, ClosingTable(self._settings.quiet))
         self._plain_loop: PlainLoop = PlainLoop(self._recorder, self)
         self._markers: dict[str, Marker] = self._recorder.markers
         self._engine_markers: dict[str, Any] = {}

@@ -1,33 +1,53 @@
 """Results inside the training process: the summary so far, and the table that ends a call."""
 
-from .record.call import Call
-from .record.recorder import Recorder
-from .summary import Summary, summarize
+import sys
+from pathlib import Path
+
+from .faults import print_harmlessly
+from .record.recorder import Ending, Recorder
+from .store.names import TRACES
+from .summary import Summary, failed, summarize
 from .views.closing import closing_words
 
 # Reading the record back for its findings takes memory, which a long run's process must not be asked for.
-_MOST_ROWS_READ_AT_THE_END = 20_000
+_MOST_ROWS_READ = 20_000
+# Shorter calls, such as each evaluate() of a sweep, get no findings after the first, and soon no table.
+_LONG_CALL_NS = 60 * 10**9
+_TABLES_OF_SHORT_CALLS = 3
 
 
 def summary_so_far(recorder: Recorder) -> Summary:
-    if recorder.attempt:
-        with recorder.faults.guard("the record writer"):
-            recorder.journal.flush()
+    if not recorder.flush():
+        return Summary(failed(OSError("the run folder does not answer.")))
     return summarize(recorder.attempt)
 
 
-def print_closing_table(recorder: Recorder, call: Call, saved_cycles: int) -> None:
-    attempt = recorder.attempt
-    assert attempt
-    if recorder.settings.quiet:
-        return
-    is_small = recorder.journal.row_count <= _MOST_ROWS_READ_AT_THE_END and not attempt.header.resumed
-    findings = summary_so_far(recorder).to_dict()["findings"] if is_small else []
-    streams = {
-        name: (call.steps[name], [time / 1e9 for time in totals]) for name, totals in call.totals.items()
-    }
-    traces = attempt.shown(recorder.exporter.trace_folder)
-    world_size = attempt.header.world_size
-    print(
-        closing_words(streams, findings, saved_cycles, attempt.shown_folder, traces, world_size), flush=True
-    )
+class ClosingTable:
+    """Prints where a call's time went."""
+
+    def __init__(self, is_quiet: bool) -> None:
+        self._is_quiet = is_quiet
+        self._attempt_name = ""
+        self._tables = self._rows_before = 0
+
+    def __call__(self, ending: Ending) -> None:
+        call, attempt = ending.call, ending.attempt
+        if attempt.name != self._attempt_name:
+            self._attempt_name, self._tables, self._rows_before = attempt.name, 0, 0
+        is_long = sum(map(sum, call.totals.values())) >= _LONG_CALL_NS
+        is_news = is_long or ending.rows > 3 * self._rows_before
+        self._rows_before = ending.rows
+        if self._is_quiet or (not is_news and self._tables >= _TABLES_OF_SHORT_CALLS):
+            return
+        self._tables += 1
+        is_small = ending.rows <= _MOST_ROWS_READ and not attempt.header.resumed
+        findings = (
+            summarize(attempt).to_dict()["findings"] if is_news and is_small and ending.may_read else []
+        )
+        streams = {
+            name: (call.steps[name], [time / 1e9 for time in totals]) for name, totals in call.totals.items()
+        }
+        traces = attempt.shown(Path(ending.trace_folder or attempt.folder / TRACES))
+        world_size = attempt.header.world_size
+        text = closing_words(streams, findings, ending.traces, attempt.shown_folder, traces, world_size)
+        print_harmlessly(text, sys.stdout)

@@ -1,11 +1,15 @@
 import logging
 import os
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from composer_loopprof.store import frames
+from composer_loopprof.store.schema import Chunk
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
@@ -58,6 +62,22 @@ def warned():
     logger.addHandler(handler)
     yield messages
     logger.removeHandler(handler)
+
+
+@pytest.fixture(autouse=True)
+def no_fault(warned, tmp_path):
+    """The profiler swallows its own faults, so a test would not notice them. One that expects any pops it."""
+    yield
+    assert not [line for line in (*warned, *warnings_of_other_processes(tmp_path)) if " failed (" in line]
+
+
+def warnings_of_other_processes(folder):
+    for path in folder.rglob("*.record"):
+        with suppress(ValueError, OSError):  # some tests damage theirs
+            chunks = frames.read(path, Chunk) if path.is_file() else iter(())
+            first = next(chunks, None)
+            if first and first.header and first.header.pid != os.getpid() and first.header.has_events:
+                yield from (warning for chunk in chunks for warning in chunk.warnings)
 
 
 @pytest.fixture

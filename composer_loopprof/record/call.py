@@ -1,6 +1,7 @@
 """One call of the user's, such as `fit()`: the passes and steps in it, and their rows."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from operator import add
 from typing import Any
 
@@ -8,7 +9,6 @@ from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
 from .accounts import OTHER, STEP, Account, Accounts
 from .demands import SlowdownWatch
-from .device import DeviceClock
 from .journal import Journal
 from .passes import Pass
 from .timeline import Row, Timeline, no_time
@@ -30,13 +30,14 @@ class Call:
         accounts: Accounts,
         journal: Journal,
         tracer: Tracer,
-        device: DeviceClock | None,
         trace_streams: frozenset[str] | None,
         traces_every_stream: bool,
         slowdown: SlowdownWatch | None,
     ) -> None:
         self._slowdown = slowdown
-        self.timeline, self.tracer, self.device = timeline, tracer, device
+        self.timeline, self.tracer = timeline, tracer
+        # Told of each row before it is written: the row, the list that its spans add to, and its position.
+        self.row_watchers: list[Callable[[Row, list[int], int], None]] = []
         self._accounts, self._journal = accounts, journal
         self._trace_streams, self._traces_every_stream = trace_streams, traces_every_stream
         self.totals: dict[str, list[int]] = defaultdict(no_time)
@@ -183,6 +184,6 @@ class Call:
 
     def _write(self, stream: Pass, row: Row, ledger: list[int]) -> None:
         stream.totals = list(map(add, stream.totals, row.phases))
-        position = self._journal.add(row)
-        if self.device is not None:
-            self.device.row_ended(ledger, position)
+        for watcher in self.row_watchers:
+            watcher(row, ledger, self._journal.next_position)
+        self._journal.add(row)

@@ -3,10 +3,10 @@
 import math
 import threading
 import time
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from ..faults import ignoring
 from ..store.cycles import ANCHOR, Mark
 from ..words import PHASES, storable
 from . import clock
@@ -16,6 +16,8 @@ from .timeline import Span
 from .torch_session import Anchor, TorchSession
 
 MAX_MARKS = 500_000
+
+Counters = dict[str, dict[str, float]]
 
 
 class Cycle:
@@ -27,6 +29,7 @@ class Cycle:
         self.demand = demand
         self.session: TorchSession | None = None
         self.is_recording = False
+        self.age = 0  # in steps, with those of the warm-up
         self.steps: list[int] = []
         self.marks: list[Mark] = []
         self.thread_names: dict[int, str] = {}
@@ -77,13 +80,14 @@ class Cycle:
             self.marks.append(mark)
         return mark
 
-    def open(self, account: Account, at: int) -> Mark:
+    def open(self, account: Account, at: int, is_now: bool = True) -> Mark:
+        is_anchored = is_now and account.kind != "event"
         name = f"{account.name}.{account.event}" if account.event else account.name
         mark = self.add(account.kind, name, at, account.categories)
         if account.kind == "callback":
             mark.phase, mark.composer_name = PHASES[account.phase], account.composer_name
         anchor = None
-        if self.session and not mark.thread and account.kind not in ("event", "gc") and not self.is_full:
+        if self.session and not mark.thread and is_anchored and not self.is_full:
             mark.anchor = next(self._anchor_numbers)
             anchor = Anchor(f"{ANCHOR}{mark.anchor}")
             anchor.__enter__()
@@ -122,7 +126,7 @@ class Cycle:
 def finite_numbers(values: dict[Any, Any]) -> dict[str, float]:
     numbers = {}
     for key, value in values.items():
-        with suppress(Exception):
+        with ignoring(Exception):
             if math.isfinite(number := float(value)):
                 numbers[storable(key)] = number
     return numbers

@@ -1,56 +1,41 @@
-"""Handing a finished cycle over: name its files, export it, and queue it for the helper."""
+"""Handing a finished cycle over: name its files, export it to the local disk, and queue it for the saver."""
 
 import os
 import posixpath
+import shutil
+import tempfile
 import threading
-from collections import defaultdict, deque
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
-from ..faults import Faults
+from ..faults import Faults, is_from_signal
 from ..handlers import is_json_handler, outputs_of
 from ..settings import Settings
-from ..store.attempt import Attempt
-from ..store.cycles import CycleJob, CycleNote, JobFiles, Mark
-from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, TRACES, Output, fill
-from ..store.saver import Saver, Upload, Waiting
+from ..store.attempt import absolute
+from ..store.cycles import CycleJob, CycleNote, Mark
+from ..store.files import check_room
+from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, Output, fill
+from ..store.saver import Saver, Waiting
 from .listeners import Listeners
 from .torch_session import TorchSession
 
 
 class Exporter:
+    """Runs on the training thread. torch holds the GIL as it exports, so that goes to the local disk."""
+
     def __init__(
         self,
         settings: Settings,
-        attempt: Attempt,
+        saver: Saver,
         run_fields: dict[str, Any],
-        upload: Upload | None,
         listeners: Listeners,
         faults: Faults,
     ) -> None:
-        self._settings, self._attempt, self._run_fields = settings, attempt, run_fields
-        self._upload, self._listeners, self._faults = upload, listeners, faults
-        self._start_directory = Path.cwd()
-        self._kept: defaultdict[int, deque[Path]] = defaultdict(deque)
-        self.saver: Saver | None = None
-        self.trace_folder = self._folder(settings.outputs[0])
-
-    def warm_up(self) -> Saver:
-        if self.saver is None:
-            self.saver = Saver(self._attempt, self._upload, self._kept, self._faults)
-            self.saver.warm_up()
-        return self.saver
-
-    def close(self) -> int:
-        """Waits until all files are complete, and returns how many of this call's traces are kept."""
-        saver, self.saver = self.saver, None
-        if saver:
-            saver.close()
-        saved, keep = saver.saved if saver else 0, self._settings.outputs[0].keep
-        return saved if keep < 0 else min(saved, keep)
+        self._settings, self._saver, self._run_fields = settings, saver, run_fields
+        self._listeners, self._faults = listeners, faults
+        self._start_directory = absolute(".")
 
     def export(
         self,
@@ -80,7 +65,7 @@ class Exporter:
             marks=marks,
             has_export=session is not None,
             outputs=[self._filled(output, fields) for output, _ in requests],
-            attempt_started=self._attempt.created,
+            attempt_started=0.0,
         )
 
         def on_file(index: int, path: Path) -> None:
@@ -92,31 +77,33 @@ class Exporter:
                 if output.keep >= 0:
                     del handler.saved_traces[: max(0, len(handler.saved_traces) - output.keep)]
 
-        files = None
+        cycle = Waiting(job, None, 0, on_file)
         try:
-            files = self._attempt.new_job()
-            size = self._write(files, job, session)
-        except OSError as error:
-            self._faults.storage(self._attempt.shown_folder, error)
-            with suppress(OSError):
-                if files:
-                    files.remove()
+            if session:
+                cycle.scratch = Path(tempfile.mkdtemp(prefix="loopprof-"))
+                cycle.size = self._write(cycle.scratch, job, session)
+        except BaseException as error:
+            if cycle.scratch:
+                shutil.rmtree(cycle.scratch, ignore_errors=True)
+            if not isinstance(error, OSError) or is_from_signal(error):
+                raise
+            self._faults.storage("the folder for temporary files", error)
         else:
-            self.warm_up().submit(Waiting(files, job.outputs, size, note.reason, on_file))
+            self._saver.submit(cycle)
 
-    def _write(self, files: JobFiles, job: CycleJob, session: TorchSession | None) -> int:
-        if session:
-            session.export(files.export)
-            if any(output.kind == "memory" for output in job.outputs):
-                with self._faults.guard("the memory timeline"):
-                    session.export_memory_timeline(files.memory)
-        files.write(job)
-        return files.export.stat().st_size if session else 0
+    def _write(self, scratch: Path, job: CycleJob, session: TorchSession) -> int:
+        check_room(scratch, 0)
+        session.export(scratch / "export")
+        if any(output.kind == "memory" for output in job.outputs):
+            with self._faults.guard("the memory timeline"):
+                session.export_memory_timeline(scratch / "memory.json")
+        return (scratch / "export").stat().st_size
 
-    def _folder(self, output: Output) -> Path:
+    def folder_of(self, output: Output) -> str:
+        """Gives an output's absolute folder. It stays empty for the default, which the saver fills in."""
         if not output.folder:
-            return self._attempt.folder / TRACES
-        return self._start_directory / Path(fill(output.folder, self._run_fields)).expanduser()
+            return ""
+        return str(Path(self._start_directory, os.path.expanduser(fill(output.folder, self._run_fields))))
 
     def _filled(self, output: Output, fields: dict[str, Any]) -> Output:
         name = fill(output.name if output.folder else f"{CYCLE_SUBFOLDER}/{output.name}", fields)
@@ -124,7 +111,7 @@ class Exporter:
         if output.kind == "merged" and (node := fields["node_rank"]) and "{node_rank" not in output.name:
             # One merged file per node, or all ranks of the job would queue for one lock.
             name, remote_name = _for_node(name, node), remote_name and _for_node(remote_name, node)
-        return structs.replace(output, folder=str(self._folder(output)), name=name, remote_name=remote_name)
+        return structs.replace(output, folder=self.folder_of(output), name=name, remote_name=remote_name)
 
 
 def _for_node(name: str, node: int) -> str:

@@ -1,24 +1,38 @@
 """Rows on their way to the run record. The training thread appends; a background thread writes."""
 
-import threading
+import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from ..background import BackgroundThread
 from ..faults import Faults
 from ..store.attempt import Attempt
-from ..store.schema import COUNTERS, DEVICE, SAMPLE, AccountInfo, Chunk, StreamInfo, pack
+from ..store.schema import (
+    BETWEEN_STEPS,
+    COUNTERS,
+    DEVICE,
+    SAMPLE,
+    AccountInfo,
+    Chunk,
+    Event,
+    StreamInfo,
+    pack,
+)
 from ..words import storable
 from . import clock
 from .accounts import Accounts
+from .cycle import Counters
 from .packing import PackedRow, pack_row, tables
 from .slowest import SlowestSteps
-from .system import Counters
 from .timeline import Row
 
 FLUSH_EVERY_S = 1.0
 MAX_UNWRITTEN_ROWS = 200_000
+# An error that began this recently may well pass, so a call's last write is tried again until then.
+_RETRY_FOR_S = 2.0
 _COUNTER_IDS = {counter: index for index, counter in enumerate(COUNTERS)}
 
 T = TypeVar("T")
@@ -32,12 +46,23 @@ class Journal:
         self.streams: list[StreamInfo] = []
         self.device_rows: deque[tuple[int, list[float]]] = deque()
         self._rows: deque[PackedRow] = deque()
-        self._samples: deque[tuple[float, int, float]] = deque()
+        self._samples: deque[tuple[float, int, float]] = deque(maxlen=MAX_UNWRITTEN_ROWS)
+        self._events: deque[Event] = deque()
+        self._gap: Event | None = None
         self._expected: set[tuple[int, int]] = set()
         self._newly_expected: deque[tuple[int, int]] = deque()
         self._slowest = SlowestSteps()
         self._written_rows = self._written_accounts = self._written_streams = 0
-        self._lock = threading.RLock()
+        self._failing_since: float | None = None
+        self._thread = BackgroundThread("record writer", faults, self._write, FLUSH_EVERY_S)
+
+    def start(self) -> None:
+        self.add_event("began")
+        self._thread.start()
+        self._thread.submit(self._write)
+
+    def stop(self) -> None:
+        self._thread.stop()
 
     def stream_id(self, name: str, loader: dict[str, Any]) -> int:
         """A stream gets a new id when its loader changes; readers join ids by name."""
@@ -54,34 +79,71 @@ class Journal:
             self._expected.add(pair)
             self._newly_expected.append(pair)
 
-    def add(self, row: Row) -> int:
-        """Returns the row's position in the record, or -1 if it was dropped."""
-        if len(self._rows) >= MAX_UNWRITTEN_ROWS:
-            self._faults.storage(self._attempt.shown_folder, "it does not keep up")
-            return -1
-        position = self.row_count
+    @property
+    def next_position(self) -> int:
+        """Where the next row goes in the record; -1 if it would be dropped."""
+        return self.row_count if len(self._rows) < MAX_UNWRITTEN_ROWS else -1
+
+    def add(self, row: Row) -> None:
+        position = self.next_position
+        if position < 0:
+            self._drop(row)
+            return
+        if self._gap:
+            self.end_gap()
         self._slowest.offer(row, position)  # first, so that the writer never finds the row without it
         self._rows.append(pack_row(row))
         self.row_count = position + 1
-        return position
+
+    def _drop(self, row: Row) -> None:
+        if self._gap is None:
+            self._gap = Event("gap", (row.start - self.origin) / 1e9, details={"steps": 0})
+            self._faults.storage(self._attempt.shown_folder, "it does not keep up")
+        self._gap.seconds += sum(row.phases) / 1e9
+        if not row.flags & BETWEEN_STEPS:
+            self._gap.details["steps"] += 1
+
+    def end_gap(self) -> None:
+        """Puts the rows that were dropped on record, as one event."""
+        if self._gap:
+            self._events.append(self._gap)
+            self._gap = None
+
+    def add_event(self, kind: str, seconds: float = 0.0, **details: Any) -> None:
+        """Records something that has lasted `seconds`, and ends now."""
+        self._events.append(Event(kind, (clock.now() - self.origin) / 1e9 - seconds, seconds, details))
 
     def add_counters(self, counters: Counters) -> None:
-        time = (clock.now() - self.origin) / 1e9
-        if len(self._samples) < MAX_UNWRITTEN_ROWS:
-            for name, values in counters.items():
-                self._samples.extend((time, _COUNTER_IDS[name, key], value) for key, value in values.items())
+        now = (clock.now() - self.origin) / 1e9
+        for name, values in counters.items():
+            self._samples.extend((now, _COUNTER_IDS[name, key], value) for key, value in values.items())
 
-    def flush(self) -> None:
-        if self._lock.acquire(timeout=30):  # a file system that hangs must not hang the job
-            try:
-                if (chunk := self._take_chunk()) != Chunk():
-                    self._attempt.append(chunk)
-            finally:
-                self._lock.release()
+    def flush(self, limit_s: float) -> bool:
+        """Writes all that waits, and tells whether the storage answered in time, if only with an error."""
+        return self.run(self._write_or_retry, limit_s)
+
+    def run(self, task: Callable[[], object], limit_s: float) -> bool:
+        """Runs a task that touches the run folder, and tells whether it ended in time."""
+        if not (is_done := self._thread.run(task, limit_s)):
+            self._faults.storage(self._attempt.shown_folder, "it does not answer")
+        return is_done
+
+    def _write_or_retry(self) -> None:
+        self._write()
+        while self._failing_since and time.monotonic() < self._failing_since + _RETRY_FOR_S:
+            time.sleep(0.1)
+            self._write()
+        if self._rows or self._faults.unsaved:  # they were held back, or came with the write
+            self._write()
+
+    def _write(self) -> None:
+        if not self._attempt.is_full and (chunk := self._take_chunk()) != Chunk():
+            self._attempt.add(chunk)
+        self._failing_since = None if self._attempt.write() else self._failing_since or time.monotonic()
 
     def _take_chunk(self) -> Chunk:
         device, expected = _drain(self.device_rows), _drain(self._newly_expected)
-        rows = _drain(self._rows)
+        events, rows = _drain(self._events), _drain(self._rows)  # in this order: no end before its rows
         row_table, call_table = tables(rows, self.origin)
         slow_steps = list(self._slowest.trees(range(self._written_rows, self._written_rows + len(rows))))
         # Names last, so that all that the rows refer to is among them.
@@ -102,6 +164,7 @@ class Journal:
             slow_steps=slow_steps,
             warnings=_drain(self._faults.unsaved),
             expected=expected,
+            events=events,
         )
 
 

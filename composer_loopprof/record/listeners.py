@@ -10,18 +10,18 @@ class Listeners:
     def __init__(self, faults: Faults) -> None:
         self.active: list[Any] = []
         self._faults = faults
+        self._failed: list[Any] = []
 
     def use(self, handlers: list[Any]) -> None:
-        self.active = [h for h in handlers if is_listener(h) and _part(h) not in self._faults.seen]
+        self.active = [h for h in handlers if is_listener(h) and all(h is not f for f in self._failed)]
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> None:
         for handler in self.active:
             try:
                 getattr(handler, method)(*args, **kwargs)
             except Exception as error:
-                self.active = [other for other in self.active if other is not handler]
-                self._faults.failed(_part(handler), error, "It is switched off.")
-
-
-def _part(handler: Any) -> str:
-    return f"the trace handler {type(handler).__name__}"
+                self._faults.failed(
+                    f"the trace handler {type(handler).__name__}", error, "It is switched off."
+                )
+                self._failed.append(handler)
+                self.use(self.active)

@@ -1,5 +1,6 @@
 """Named spans, instants and counters of the user's."""
 
+import asyncio
 import functools
 import inspect
 import time
@@ -25,7 +26,7 @@ MAX_OPEN = 1_000
 
 
 class _Open(Struct, gc=False, eq=False):
-    thread: int
+    owner: object  # the asyncio task, or else the thread
     span: Span
     is_phase: bool
     cycle: Cycle | None
@@ -73,23 +74,24 @@ class Marker:
             recorder.faults.warn(
                 "open markers", f"{self.name} was started {MAX_OPEN:,} times and not finished."
             )
-            del self._open[0]
-        account, timeline, thread = self._account, recorder.timeline, get_ident()
-        if account.kind == "phase" and thread != timeline.thread:
-            account = recorder.accounts.get(
-                "marker", account.name
-            )  # another thread takes no time from the loop
+            recorder.timeline.open_markers.discard(self._open.pop(0).span)
+        account, timeline, owner = self._account, recorder.timeline, _task_or_thread()
+        is_in_loop = get_ident() == timeline.thread
+        if account.kind == "phase" and not is_in_loop:  # another thread takes no time from the loop
+            account = recorder.accounts.get("marker", account.name)
         is_wanted = call.current.action in self._actions
         is_announced = is_wanted and bool(recorder.listeners.active)
         if is_announced:
             self._announce("process_duration_event", is_start=True)
         if account.kind in ("phase", "callback"):
-            self._open.append(_Open(thread, timeline.enter(account), True, None, is_announced))
+            self._open.append(_Open(owner, timeline.enter(account), True, None, is_announced))
         else:
             span = Span(account, timeline.clock())
+            if is_in_loop:
+                timeline.open_markers.add(span)
             if cycle := self._cycle() if is_wanted else None:
                 span.anchor = cycle.open(account, span.start)
-            self._open.append(_Open(thread, span, False, cycle, is_announced))
+            self._open.append(_Open(owner, span, False, cycle, is_announced))
         if self.record_instant_on_start:
             self.instant()
 
@@ -105,9 +107,10 @@ class Marker:
             timeline.leave(span)
         else:
             span.end = timeline.clock()
+            timeline.open_markers.discard(span)
             span.own += span.end - span.start
             for outer in reversed(self._open):  # under recursion, each moment counts once
-                if outer.thread == opened.thread:
+                if outer.owner == opened.owner:
                     outer.span.own -= span.end - span.start
                     break
             timeline.row.add(span)
@@ -172,13 +175,13 @@ class Marker:
     def __deepcopy__(self, memo: object) -> "Marker":
         return self
 
-    def starts_on(self, thread: int | None) -> list[int]:
-        return [o.span.start for o in list(self._open) if o.thread == thread and not o.is_phase]
-
     def _take(self) -> _Open | None:
-        """This thread's latest start, or else the latest of any thread."""
-        thread, latest_first = get_ident(), self._open[::-1]
-        for opened in (*(o for o in latest_first if o.thread == thread), *latest_first):
+        """Takes this task's or thread's latest start, or else the latest that it may finish for another."""
+        owner, latest_first = _task_or_thread(), self._open[::-1]
+        own = [opened for opened in latest_first if opened.owner == owner]
+        if not own and self._recorder and get_ident() != self._recorder.timeline.thread:
+            latest_first = [opened for opened in latest_first if not opened.is_phase]
+        for opened in own or latest_first:
             try:
                 self._open.remove(opened)
             except ValueError:  # another thread took it
@@ -204,6 +207,12 @@ class Marker:
                 wall_clock_time_ns=time.time_ns(),
                 **details,
             )
+
+
+def _task_or_thread() -> object:
+    """Tasks that share a thread run side by side, as threads do."""
+    loop = asyncio._get_running_loop()
+    return (loop and asyncio.current_task(loop)) or get_ident()
 
 
 class CompiledMarker(Marker):

@@ -56,7 +56,7 @@ class Watcher(Protocol):
 
 
 class Timeline:
-    __slots__ = ("clock", "row", "since", "thread", "top", "watchers")
+    __slots__ = ("clock", "open_markers", "row", "since", "thread", "top", "watchers")
 
     def __init__(self) -> None:
         self.reset(thread=None)
@@ -68,6 +68,8 @@ class Timeline:
         self.row = Row(0, 0, 0, 0, self.since, no_time(), [])
         self.top = Span(PHASE["other"], self.since)
         self.watchers: tuple[Watcher, ...] = ()
+        # The training thread's. They take no time from the spans around them.
+        self.open_markers: set[Span] = set()
 
     def enter(self, account: Account) -> Span:
         now = self.clock()

@@ -1,5 +1,6 @@
 """One torch.profiler session, started and stopped by us. torch's own schedule is never used: it segfaults."""
 
+import errno
 import gc
 import os
 import re
@@ -48,14 +49,26 @@ def silence_in_forked_child() -> None:
         torch.autograd._enable_record_function(False)
 
 
+def _ends_as_json(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 16))
+        return file.read().rstrip().endswith(b"}")
+
+
 class TorchSession:
-    """Warms up on construction. Two sessions crash torch, so `give_way` is called before another starts."""
+    """Two sessions crash torch, so `give_way` is called before another starts.
+
+    A signal's exception may interrupt any of the methods, and `stop` still leaves torch's profiler off.
+    """
 
     def __init__(
         self, settings: TorchSettings, cuda_device: int | None, give_way: Callable[[], None]
     ) -> None:
         self._cuda_device = cuda_device
-        self._is_started = False
+        self._give_way = give_way
+        self._prepare = autograd_profiler._prepare_profiler
         was_counted = _STEP_COUNTER in _step_counters()
         self._profile = torch.profiler.profile(
             activities=[ProfilerActivity.CPU, *([] if cuda_device is None else [ProfilerActivity.CUDA])],
@@ -64,33 +77,44 @@ class TorchSession:
             with_stack=settings.with_stack,
             with_flops=settings.with_flops,
         )
+        # It refers back to the session, whose events and tensors would wait for the garbage collector.
+        self._profile.action_map.clear()
         if not was_counted:
             autograd_profiler.KinetoStepTracker.erase_step_count(_STEP_COUNTER)
+
+    def warm_up(self) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about cycles of torch's schedule, which we do not use
             self._profile.prepare_trace()
-
-        prepare = self._prepare = autograd_profiler._prepare_profiler
-        thread, pid = threading.get_ident(), os.getpid()
+        prepare, give_way, owner = self._prepare, self._give_way, (threading.get_ident(), os.getpid())
 
         def prepare_after_we_stop(*args: Any, **kwargs: Any) -> Any:
-            if (threading.get_ident(), os.getpid()) == (thread, pid):
+            if (threading.get_ident(), os.getpid()) == owner:
                 give_way()
             return prepare(*args, **kwargs)
 
         autograd_profiler._prepare_profiler = prepare_after_we_stop
 
     def start(self) -> None:
-        self._is_started = True
         self._profile.start_trace()
 
     def stop(self) -> None:
         autograd_profiler._prepare_profiler = self._prepare
-        if not self._is_started:  # the only way to release a session that has only warmed up
-            self.start()
-        # torch synchronizes the current device here, which has to be ours.
-        with torch.cuda.device(-1 if self._cuda_device is None else self._cuda_device):
-            self._profile.stop_trace()
+        if not (self._profile.profiler and self._profile.profiler.entered):
+            return
+        try:
+            if not torch.autograd._profiler_enabled():  # the only way to release one that has only warmed up
+                self.start()
+            # torch synchronizes the current device here, which has to be ours.
+            with torch.cuda.device(-1 if self._cuda_device is None else self._cuda_device):
+                self._profile.stop_trace()
+        except BaseException:
+            # A session that stays on crashes the process at its exit, so stop it without the device.
+            if torch.autograd._profiler_enabled():
+                self._profile.profiler.use_device = None
+                self._profile.stop_trace()
+            autograd_profiler._run_on_profiler_stop()
+            raise
 
     def export(self, path: Path) -> None:
         if _MANGLED.search(str(path)):
@@ -99,10 +123,8 @@ class TorchSession:
                 shutil.move(f"{folder}/export", path)
         else:
             self._profile.export_chrome_trace(str(path))
-        with path.open("rb") as file:  # torch reports neither a missing folder nor a full disk
-            file.seek(max(0, path.stat().st_size - 16))
-            if not file.read().rstrip().endswith(b"}"):
-                raise OSError(f"torch wrote only a part of {path}")
+        if not _ends_as_json(path):  # torch reports neither a missing folder nor a full disk
+            raise OSError(errno.ENOSPC, f"torch could not write a whole trace to {path.parent}; is it full?")
 
     def export_memory_timeline(self, path: Path) -> None:
         if not hasattr(self._profile, "export_memory_timeline"):

@@ -2,61 +2,80 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ..faults import Faults
-from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction, as_cyclic
+from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, DefaultSchedule, ProfilerAction, as_cyclic
 from ..settings import Settings
 from ..store.cycles import CycleNote
-from ..store.saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES
+from ..store.saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
 from ..words import counted, storable
 from . import clock
 from .accounts import PHASE, Account
-from .cycle import MAX_MARKS, Cycle
+from .budget import FREE_CYCLES, SHARE, Budget
+from .cycle import MAX_MARKS, Counters, Cycle
 from .demands import Demand
 from .exporter import Exporter
+from .memory_watch import MemoryWatch
 from .passes import Pass
-from .system import Counters, SystemSampler
-from .timeline import Timeline
+from .timeline import Row, Span, Timeline
 from .torch_session import TorchSession, another_is_live
 
 MAX_CYCLE_STEPS = 1_000
 MAX_CYCLE_BYTES = 4 * 10**9
 
 
+@dataclass(eq=False)
 class Tracer:
-    """Lives for one call. What it spends on sessions and exports is the `profiler` phase."""
+    """Lives for one attempt. What it spends on sessions and exports is the `profiler` phase."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        timeline: Timeline,
-        exporter: Exporter,
-        sampler: SystemSampler,
-        rank: int,
-        cuda_device: int | None,
-        timestamp: Callable[[], Any],
-        open_events: dict[int, Account],
-        faults: Faults,
-    ) -> None:
-        self._settings, self._timeline, self._exporter, self._sampler = settings, timeline, exporter, sampler
-        self._rank, self._cuda_device, self._timestamp = rank, cuda_device, timestamp
-        self._open_events, self._faults = open_events, faults
+    _settings: Settings
+    _timeline: Timeline
+    _exporter: Exporter
+    _saver: Saver
+    _faults: Faults
+    _rank: int
+    _timestamp: Callable[[], Any]
+    _open_events: dict[int, Account]
+
+    def __post_init__(self) -> None:
+        self.rank_traces = self._settings.ranks is None or self._rank in self._settings.ranks
         self.cycle: Cycle | None = None
         self.event_marks: dict[int, Any] = {}
         self.demands: deque[Demand] = deque()
-        self.was_active = False
-        self._schedule_failed = "the schedule" in faults.seen
+        # Gives the system's counters, for a cycle's first and last moment.
+        self.read_counters: Callable[[], Counters] = dict
+        # Whether there has been a trace, or a warning that says why not.
+        self.has_tried = False
+        self._budget = Budget()
+        self._failed_schedule: object = None
+        self._memory_watch: MemoryWatch | None = None
+        self._cuda_device: int | None = None
         self._sits_out = False
-        self._steps_in_session = 0
-        self._resident_bytes = 0
+        self._previous_action = SKIP
+
+    def start(self, cuda_device: int | None) -> None:
+        """Gets ready for a call."""
+        self._cuda_device, self._sits_out = cuda_device, False
+
+    def row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
+        self._budget.observe(row)
+
+    def is_saving(self, reason: str) -> bool:
+        return self._saver.holds(reason)
 
     def decide(self, stream: Pass, number: int) -> ProfilerAction:
-        """The action of the step that is about to begin, with the session made ready for it."""
-        action = self._ask_schedule(stream) if stream.is_traced and not self._schedule_failed else SKIP
+        """Gives the action of the step that is about to begin, with the session made ready for it."""
+        action = self._ask_schedule(stream) if stream.is_traced else SKIP
         if action is SKIP and self.cycle is None and not self.demands:
             self._sits_out = self._sits_out and not stream.is_traced
+            self._previous_action = SKIP
             return SKIP
+        if self._is_over_budget(action):
+            action = SKIP
+            if not self.demands:
+                return SKIP
         span = self._timeline.enter(PHASE["profiler"])
         try:
             return self._serve_demand(stream, number) or self._follow(stream, action)
@@ -65,7 +84,22 @@ class Tracer:
             self.end_cycle(is_whole=False)
             return SKIP
         finally:
+            self._previous_action = action
             self._timeline.leave(span)
+
+    def _is_over_budget(self, action: ProfilerAction) -> bool:
+        """Tells whether this step belongs to a cycle of the default schedule that would cost too much."""
+        if self.cycle is not None or not isinstance(self._settings.schedule, DefaultSchedule):
+            return False
+        if action is WARMUP:
+            self._sits_out = not self._budget.allows_cycle()
+            if self._sits_out:
+                self._faults.warn(
+                    "budget",
+                    f"no schedule was given, so after {FREE_CYCLES} cycles an epoch is traced only while "
+                    f"tracing has cost under {SHARE:.0%} of the run. Your own schedule is followed exactly.",
+                )
+        return self._sits_out
 
     def _serve_demand(self, stream: Pass, number: int) -> ProfilerAction | None:
         """A demand goes before the schedule, and goes on in the next epoch if this one is too short."""
@@ -89,7 +123,7 @@ class Tracer:
             demand.stream = stream.name
         if is_new:
             self._open_cycle(stream, demand)
-        elif self.cycle and self.cycle.is_recording:
+        elif self.cycle:
             self._hold_limits(self.cycle)
         if self.cycle is None:
             demand.is_done = True
@@ -101,12 +135,15 @@ class Tracer:
         return ACTIVE if demand.steps_left - len(self.cycle.steps) > 1 else ACTIVE_AND_SAVE
 
     def _ask_schedule(self, stream: Pass) -> ProfilerAction:
+        schedule = self._settings.schedule
+        if schedule is self._failed_schedule:
+            return SKIP
         try:
-            action = self._settings.schedule(stream.state)
+            action = schedule(stream.state)
             return action if type(action) is ProfilerAction else ProfilerAction(action)
         except Exception as error:
-            self._schedule_failed = True
             self._faults.failed("the schedule", error, "It is switched off; steps are still timed.")
+            self._failed_schedule, self.has_tried = schedule, True
             return SKIP
 
     def _follow(self, stream: Pass, action: ProfilerAction) -> ProfilerAction:
@@ -117,11 +154,13 @@ class Tracer:
                     self.end_cycle(is_whole=cycle.owner.action is ACTIVE_AND_SAVE)
             elif action is SKIP or (action is WARMUP and cycle.is_recording):
                 self.end_cycle(is_whole=False)
-        if self.cycle and self.cycle.is_recording:
+        if self.cycle:
             self._hold_limits(self.cycle)
         if action is SKIP:
             return SKIP
-        if self.cycle is None and not (self._sits_out and action is not WARMUP):
+        # The rest of a cycle that was cut or left out lasts until the next warm-up begins.
+        is_new_warm_up = action is WARMUP and self._previous_action is not WARMUP
+        if self.cycle is None and (is_new_warm_up or not self._sits_out):
             self._open_cycle(stream)
         if self.cycle is None:
             self._sits_out = action is not ACTIVE_AND_SAVE
@@ -131,41 +170,52 @@ class Tracer:
         return action
 
     def _hold_limits(self, cycle: Cycle) -> None:
-        self._steps_in_session += 1
-        resident = self._sampler.resident_bytes()
-        if self._steps_in_session == 1:  # the first step may allocate the optimizer's state
-            self._resident_bytes = resident
-        if (
-            self._steps_in_session >= MAX_CYCLE_STEPS
-            or cycle.is_full
-            or resident - self._resident_bytes > MAX_CYCLE_BYTES
-        ):
-            self._faults.warn(
-                "long cycle",
-                f"a cycle reached a limit ({MAX_CYCLE_STEPS:,} steps, {MAX_MARKS:,} markers or "
-                f"{MAX_CYCLE_BYTES / 1e9:g} GB). It is saved as partial, and the rest of it is not traced.",
-            )
+        cycle.age += 1
+        steps = len(cycle.steps) if cycle.is_recording else cycle.age
+        if steps >= MAX_CYCLE_STEPS or cycle.is_full or (self._memory_watch and self._memory_watch.is_over):
+            self._cut_at_limit()
+
+    def _cut_at_limit(self) -> None:
+        limits = f"{MAX_CYCLE_STEPS:,} steps, {MAX_MARKS:,} markers or {MAX_CYCLE_BYTES / 1e9:g} GB"
+        self._cut("long cycle", f"a cycle reached a limit ({limits}).")
+
+    def _cut_at_compile(self) -> None:
+        self._cut("stacks", "torch.compile ran in a cycle with stacks, which would record the compiler too.")
+
+    def _cut(self, topic: str, cause: str) -> None:
+        """Ends the cycle early, between two steps or in the middle of one."""
+        if cycle := self.cycle:
+            self._faults.warn(topic, f"{cause} It is saved as partial, and the rest of it is not traced.")
             self._sits_out = cycle.owner.action is not ACTIVE_AND_SAVE or cycle.owner.step is None
+            self.has_tried = True
             self.end_cycle(is_whole=False)
+            if cycle.demand:
+                cycle.demand.is_done = True
 
     def _open_cycle(self, stream: Pass, demand: Demand | None = None) -> None:
-        if self._exporter.warm_up().is_behind:
-            self.was_active = True
+        if self._saver.is_behind:
+            self.has_tried = True
             self._faults.warn(
                 "backlog",
                 f"traces come faster than they are saved ({MAX_WAITING_CYCLES} cycles or "
                 f"{MAX_WAITING_BYTES / 1e9:g} GB wait). Cycles are left out until that clears.",
             )
             return
+        self._saver.warm_up()
         self.cycle = cycle = Cycle(stream, demand)
-        self._sits_out, self._steps_in_session = False, 0
+        self._sits_out = False
         if not self._settings.torch.enabled:
             return
         if another_is_live():
             self._give_way()
         else:
-            with self._faults.guard("torch.profiler"):
+            try:
                 cycle.session = TorchSession(self._settings.torch, self._cuda_device, self._give_way)
+                cycle.session.warm_up()
+                self._memory_watch = MemoryWatch(MAX_CYCLE_BYTES, self._cut_at_limit, self._faults)
+            except Exception as error:
+                self._faults.failed("torch.profiler", error, "This trace holds markers only.")
+                cycle.stop_session()
 
     def _give_way(self) -> None:
         self._faults.warn(
@@ -176,8 +226,9 @@ class Tracer:
                 self.cycle.stop_session()
 
     def _start_recording(self, cycle: Cycle) -> None:
-        counters = self._sampler.sample()
-        if cycle.session:
+        counters = self.read_counters()
+        if cycle.session and self._memory_watch:
+            self._memory_watch.start(self._cut_at_compile if self._settings.torch.with_stack else None)
             cycle.session.start()
         cycle.is_recording = True
         self.add_counters(counters)
@@ -189,6 +240,11 @@ class Tracer:
         if (cycle := self.cycle) and cycle.is_recording:
             for name, values in counters.items():
                 cycle.add_counter(name, values, (name.partition("/")[0],))
+
+    def add_overlap(self, span: Span) -> None:
+        """Shows a span that has ended, such as a garbage collection, if its step is being traced."""
+        if (cycle := self.cycle) and cycle in self._timeline.watchers and cycle.pause is None:
+            cycle.close(cycle.open(span.account, span.start, is_now=False), span.end)
 
     def step_begins(self, stream: Pass, number: int) -> None:
         if self.cycle and stream.action is not WARMUP:
@@ -212,13 +268,16 @@ class Tracer:
         span = self._timeline.enter(PHASE["profiler"])
         with self._faults.guard("tracing"):
             try:
+                if watch := self._memory_watch:
+                    self._memory_watch = None
+                    watch.stop()
                 if cycle.steps:
-                    self.add_counters(self._sampler.sample())
+                    self.add_counters(self.read_counters())
             finally:
                 self.cycle, ended = None, clock.now()
                 session = cycle.stop_session()
             if cycle.steps:
-                self.was_active = True
+                self.has_tried = True
                 note = self._note(cycle, is_whole)
                 self._exporter.export(
                     note, cycle.end_marks(ended), cycle.thread_names, session, self._timestamp()

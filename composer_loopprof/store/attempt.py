@@ -1,9 +1,9 @@
-"""The files of one rank's attempt at a run, as the training process sees them."""
+"""The files of one rank's attempt at a run, as the training process writes them."""
 
-import atexit
-import shutil
-import tempfile
+import os
+import threading
 import time
+from contextlib import suppress
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from ..faults import Faults
 from . import frames
 from .cycles import JobFiles
+from .files import scratch_folder
 from .names import PENDING, RECORDS, is_url
 from .remote import RemoteFolder
 from .schema import Chunk, Header
@@ -18,67 +19,118 @@ from .schema import Chunk, Header
 UPLOAD_EVERY_S = 30
 # A record is uploaded whole, so a large one goes less often.
 UPLOAD_BYTES_PER_S = 100_000
+MAX_UNWRITTEN_BYTES = 64 * 10**6
 
 
 class Attempt:
+    """Storage can hang, so the constructor touches none, and the methods are for background threads.
+
+    A folder that cannot be appended to, such as a URL, is written locally and copied to `remote`.
+    """
+
     def __init__(self, folder: str, header: Header, faults: Faults) -> None:
         self.header = header
-        self._faults = faults
-        self._jobs = count()
-        self._is_writable = True
-        self._uploaded_at = time.monotonic()
-        self.remote = RemoteFolder(folder, _scratch_folder()) if is_url(folder) else None
-        # Absolute, because the job may change its directory.
-        self.folder = self.remote.local if self.remote else Path(folder).expanduser().absolute()
         self.shown_folder = folder
+        # Absolute, because the job may change its directory.
+        self.destination = folder if is_url(folder) else absolute(folder)
+        self.folder = Path(self.destination)
+        self.remote: RemoteFolder | None = None
+        self.created = 0.0  # by the file system's clock
+        self.opened = threading.Event()
         stamp = datetime.fromtimestamp(header.started, timezone.utc).strftime("%Y%m%dT%H%M%S%f")
         self.name = f"rank{header.rank:05d}-{stamp}"
-        try:
-            self._create_record(self.folder)
-        except OSError as error:
-            # summary() and traces that go elsewhere need not be lost as well.
-            faults.storage(folder, error)
-            self._create_record(_scratch_folder())
+        self._faults = faults
+        self._jobs = count()
+        self._size = 0
+        self._unwritten = bytearray()
+        self._uploaded_at = float("-inf")
 
-    def _create_record(self, folder: Path) -> None:
-        self.record = folder / RECORDS / f"{self.name}.record"
-        self.record.parent.mkdir(parents=True, exist_ok=True)
-        frames.create(self.record, Chunk(header=self.header))
-        self.created = self.record.stat().st_mtime
+    @property
+    def record(self) -> Path:
+        return self.folder / RECORDS / f"{self.name}.record"
+
+    @property
+    def is_full(self) -> bool:
+        """Whether so much waits for the storage to come back that no more should be added."""
+        return len(self._unwritten) >= MAX_UNWRITTEN_BYTES
 
     def shown(self, path: Path) -> str:
-        """A path as the user would type it."""
+        """Gives a path as the user would type it."""
         if not path.is_relative_to(self.folder):
             return str(path)
         return f"{self.shown_folder.rstrip('/')}/{path.relative_to(self.folder).as_posix()}"
 
-    def append(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> None:
+        """Queues a chunk. None is ever dropped, since later ones refer to its names."""
+        self._unwritten += frames.frame(chunk)
+
+    def write(self) -> bool:
+        """Writes what is queued, and tells whether that worked. If not, it stays queued."""
         try:
-            if self._is_writable:
-                frames.append(self.record, chunk)
+            if not self.opened.is_set():
+                self._open()
+            frames.write_at(self.record, self._size, self._unwritten)
         except OSError as error:
-            self._is_writable = False  # nothing after a torn frame could be read
             self._faults.storage(self.shown_folder, error)
+            return False
+        self._size += len(self._unwritten)
+        self._unwritten.clear()
+        return True
+
+    def _open(self) -> None:
+        if self.remote is None and (is_url(self.destination) or not self._create_in_place()):
+            self.remote = RemoteFolder(self.destination, scratch_folder())
+            self.folder = self.remote.local
+        if self.remote:
+            self._create()
+        status = self.record.stat()
+        self._size, self.created = status.st_size, status.st_mtime
+        self.opened.set()
+
+    def _create(self) -> None:
+        self.record.parent.mkdir(parents=True, exist_ok=True)
+        self.record.unlink(missing_ok=True)  # left by a try that failed
+        frames.create(self.record, Chunk(header=self.header))
+
+    def _create_in_place(self) -> bool:
+        try:
+            self._create()
+            frames.append(self.record, Chunk())
+        except OSError:
+            with suppress(OSError):
+                self.record.unlink()
+            return False
+        return True
 
     def new_job(self) -> JobFiles:
-        pending = self.record.parents[1] / PENDING
-        pending.mkdir(parents=True, exist_ok=True)
+        pending = self.folder / PENDING
+        pending.mkdir(exist_ok=True)  # a run folder that the user has removed stays removed
         return JobFiles(pending / f"{self.name}.{next(self._jobs):06d}.job")
 
     def upload_record_if_due(self) -> None:
-        if self.remote and self._is_writable:
-            pause = max(UPLOAD_EVERY_S, self.record.stat().st_size / UPLOAD_BYTES_PER_S)
-            if time.monotonic() - self._uploaded_at > pause:
-                self.upload_record()
+        pause = max(UPLOAD_EVERY_S, self._size / UPLOAD_BYTES_PER_S)
+        if self.remote and self.opened.is_set() and time.monotonic() - self._uploaded_at > pause:
+            self.upload_record()
 
     def upload_record(self) -> None:
         self._uploaded_at = time.monotonic()
         for path in (self.record, self.record.with_suffix(".cycles")):
             if self.remote and path.exists():
-                self.remote.upload(path)
+                self.upload(path)
+
+    def upload(self, path: Path) -> bool:
+        """Copies a file of the local folder to `remote`, and tells whether that worked."""
+        assert self.remote
+        try:
+            self.remote.upload(path)
+        except Exception as error:  # each file system has its own
+            self._faults.storage(self.shown_folder, f"in an upload: {error}")
+            return False
+        return True
 
 
-def _scratch_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="loopprof-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def absolute(path: str) -> str:
+    """Resolves `~` and the working directory. If that directory has been removed, the path stays relative."""
+    with suppress(OSError):
+        return str(Path(os.path.expanduser(path)).absolute())
+    return path

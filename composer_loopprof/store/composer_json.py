@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
 from msgspec import structs
 
 from .assemble import Placed
 from .cycles import CycleJob
+from .files import locked
 from .names import Output, free_version, staged, versioned
 from .nesting import nest, tracks, with_ancestors
 from .trace_file import Event, Trace, metadata, raw, write_events
@@ -86,7 +86,7 @@ def add_to_merged(output: Output, cycle: Path, attempt_started: float) -> Path:
 
     first = Path(output.folder, output.name)
     first.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(first.with_name(f".{first.name}.lock")):
+    with locked(first.with_name(f".{first.name}.lock")):
         name = versioned(output.name, 1 if output.overwrite else free_version(output.name, is_earlier_run))
         path = Path(output.folder, name)
         continues = path.exists() and not is_earlier_run(name)

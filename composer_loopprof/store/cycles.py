@@ -71,8 +71,13 @@ class JobFiles:
         return msgspec.msgpack.decode(self.job.read_bytes(), type=CycleJob)
 
     def remove(self) -> None:
-        for path in (self.job, self.export, self.memory, self.abandoned, self.lock):
+        """Removes all but the lock, which its holder removes."""
+        for path in (self.job, self.export, self.memory, self.abandoned):
             path.unlink(missing_ok=True)
+
+
+# Tells the helper's replies from whatever else its Python may print.
+REPLY_PREFIX = b"loopprof reply "
 
 
 class Request(Struct):

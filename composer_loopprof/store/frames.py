@@ -4,6 +4,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,20 +29,38 @@ class NewerFormat(ValueError):
     pass
 
 
-def _frame(content: object) -> bytes:
+def frame(content: object) -> bytes:
+    """Packs one piece of content as it stands in the file."""
     packed = zlib.compress(msgspec.msgpack.encode(content), 1)
     return _LENGTH.pack(len(packed), len(packed) ^ _ALL_BITS) + packed
 
 
 def create(path: Path, first: object) -> None:
-    with path.open("xb") as file:
-        file.write(_PREAMBLE.pack(_MAGIC, FORMAT) + _frame(first))
+    """Starts a file. One that cannot be written whole is removed."""
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(_PREAMBLE.pack(_MAGIC, FORMAT) + frame(first))
+    except OSError:
+        path.unlink()
+        raise
 
 
 def append(path: Path, content: object) -> None:
-    # Opened each time: closing is what shows the bytes to other NFS clients, and a removal is noticed.
-    with open(os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)), "wb") as file:
-        file.write(_frame(content))
+    write_at(path, path.stat().st_size, frame(content))
+
+
+def write_at(path: Path, size: int, frames: bytes | bytearray) -> None:
+    """Adds frames after the file's first `size` bytes. A write that fails leaves no torn frame behind."""
+    try:
+        # Opened each time: closing is what shows the bytes to other NFS clients, and a removal is noticed.
+        with path.open("r+b") as file:
+            file.seek(size)
+            file.write(frames)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def read(path: Path, content: type[T]) -> Iterator[T]:

@@ -29,6 +29,7 @@ class Heartbeat(Struct, kw_only=True):
     traces: bool = True  # whether the job's `ranks` include this one
     request: str = ""  # the last one that it has seen
     is_served: bool = False
+    calls_ended: int = 0  # a record that knows of fewer has lost its end
 
 
 class CaptureRequest(Struct, kw_only=True):

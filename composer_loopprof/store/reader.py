@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import frames
+from ..words import counted, duration
+from . import frames, live
 from .cycles import CycleNote
 from .runs import AttemptFile
-from .schema import CALL, DEVICE, ROW, SAMPLE, AccountInfo, Chunk, Header, SlowStep, unpack
+from .schema import CALL, DEVICE, ROW, SAMPLE, AccountInfo, Chunk, Event, Header, SlowStep, unpack
 
 _TABLES = {"rows": ROW, "calls": CALL, "device": DEVICE, "samples": SAMPLE}
 
@@ -57,7 +58,11 @@ def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -
         attempt_starts.append(first_row)
         account_ids: list[int] = []
         stream_ids: list[int] = []
+        # Before the record, which is written first.
+        beat = live.read(live.heartbeat_path(attempt.path), live.Heartbeat)
+        events: list[Event] = []
         for chunk in _frames(attempt.path, Chunk, on_damage):
+            events += chunk.events
             account_ids += [accounts.setdefault(account, len(accounts)) for account in chunk.accounts]
             for stream in chunk.streams:
                 loaders[stream.name] = stream.loader
@@ -70,6 +75,10 @@ def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -
                 slow_steps.append(SlowStep(first_row + step.row, spans))
             warnings += chunk.warnings
             expected += [(stream_ids[stream], account_ids[account]) for stream, account in chunk.expected]
+        for line in _gaps(events, beat[0].calls_ended if beat else 0):
+            on_damage(f"{attempt.path} {line}")
+        if attempt is attempts[-1] and _breaks_off(attempt, events):
+            warnings.append("the record breaks off: the job was killed, or could no longer write to it.")
         delay = attempt.header.started - attempts[0].header.started
         _renumber(buffers, offsets, account_ids, stream_ids, first_row, delay)
     tables = {name: np.frombuffer(buffers[name], dtype) for name, dtype in _TABLES.items()}
@@ -83,6 +92,23 @@ def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -
         warnings=list(dict.fromkeys(warnings)),
         expected=list(dict.fromkeys(expected)),
     )
+
+
+def _gaps(events: list[Event], calls_ended: int) -> Iterator[str]:
+    """Says what is missing from one attempt's record."""
+    for gap in (event for event in events if event.kind == "gap"):
+        yield (
+            f"has a gap of {counted(gap.details['steps'], 'step')} ({duration(gap.seconds)}), "
+            f"{duration(gap.time)} after its start: the storage did not keep up"
+        )
+    if sum(event.kind in ("finished", "failed") for event in events) < calls_ended:
+        yield "is cut short: the job went on to its end, and its last steps are missing"
+
+
+def _breaks_off(attempt: AttemptFile, events: list[Event]) -> bool:
+    """Tells whether the process is gone, and the record has no end of its last call."""
+    kinds = [event.kind for event in events if event.kind in ("began", "finished", "failed")]
+    return attempt.header.has_events and kinds[-1:] in ([], ["began"]) and not attempt.is_alive()
 
 
 def _renumber(

@@ -1,8 +1,10 @@
-"""A run folder that is an fsspec URL. It is written and read through a local copy."""
+"""A run folder that is an fsspec URL, or on a mount without append. It has a local copy."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .files import check_room
 from .names import RECORDS, is_url
 
 
@@ -24,13 +26,27 @@ def read_url(url: str) -> bytes:
 
 
 class RemoteFolder:
-    def __init__(self, url: str, local: Path) -> None:
-        import fsspec  # slow to import, and seldom needed
+    """A store that takes whole files only, and the local folder that stands for it."""
 
+    def __init__(self, url: str, local: Path) -> None:
         self.url = url.rstrip("/")
         self.local = local
-        self._files: Any
-        self._files, self._root = fsspec.core.url_to_fs(self.url)
+
+    @cached_property
+    def _location(self) -> tuple[Any, str]:
+        import fsspec  # slow to import, and seldom needed
+
+        if is_url(self.url):
+            return fsspec.core.url_to_fs(self.url)
+        return fsspec.filesystem("file"), self.url
+
+    @property
+    def _files(self) -> Any:
+        return self._location[0]
+
+    @property
+    def _root(self) -> str:
+        return self._location[1]
 
     def _remote(self, path: Path) -> str:
         return f"{self._root}/{path.relative_to(self.local).as_posix()}"
@@ -42,6 +58,7 @@ class RemoteFolder:
     def upload(self, path: Path) -> None:
         if "file" in self._files.protocol:
             self._files.makedirs(self._remote(path.parent), exist_ok=True)
+            check_room(Path(self._remote(path.parent)), path.stat().st_size)
         self._files.put_file(str(path), self._remote(path))
 
     def download_records(self) -> None:

@@ -1,52 +1,61 @@
-"""Seeing each cycle through after its export: finished by the helper, uploaded, and old ones removed."""
+"""Seeing each cycle through after its export: into the run folder, finished by the helper, and uploaded."""
 
 import posixpath
-import threading
+import shutil
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from urllib.parse import urlparse
 
+from msgspec import structs
+
+from ..background import BackgroundThread
 from ..faults import Faults
 from .attempt import Attempt
-from .cycles import JobFiles, Request
-from .helper import Helper, HelperDied
-from .names import Output, free_version, is_url, versioned
+from .cycles import CycleJob, JobFiles, Reply, Request
+from .files import check_room
+from .helper import HelperDied, helper
+from .names import TRACES, Output, free_version, is_url, versioned
 
 MAX_WAITING_CYCLES = 256
 MAX_WAITING_BYTES = 4 * 10**9
+# The longest that a call's end waits for its files.
 PATIENCE_S = 300
+_KEPT_FOR_UPLOAD = 8
 
 Upload = Callable[[str, Path, bool], None]
 
 
-@dataclass
+@dataclass(eq=False)
 class Waiting:
-    files: JobFiles
-    outputs: list[Output]
+    """A cycle that the loop is done with."""
+
+    job: CycleJob
+    # On the local disk, with torch's files `export` and `memory.json`. None if there are none.
+    scratch: Path | None
     size: int
-    reason: str
     # Told of each output's position and path, before old files are removed.
     on_file: Callable[[int, Path], None]
+    files: JobFiles | None = None  # once it is in the run folder
 
 
 class Saver:
-    """Lives for one call, such as `fit()`. All its work is on its own thread."""
+    """Lives for one attempt. All that touches the run folder runs on its own two threads.
 
-    def __init__(
-        self, attempt: Attempt, upload: Upload | None, kept: defaultdict[int, deque[Path]], faults: Faults
-    ) -> None:
-        self._attempt, self._upload, self._kept, self._faults = attempt, upload, kept, faults
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+    One moves each cycle into the folder at once, so that it outlives a kill however busy the helper is.
+    """
+
+    def __init__(self, attempt: Attempt, upload: Upload | None, faults: Faults) -> None:
+        self._attempt, self._upload, self._faults = attempt, upload, faults
+        self._mover = BackgroundThread("mover", faults)
+        self._saver = BackgroundThread("saver", faults, attempt.upload_record_if_due)
         self._waiting: deque[Waiting] = deque()
+        self._kept: defaultdict[int, deque[Path]] = defaultdict(deque)
         self._merged: dict[Path, Output] = {}
-        self.helper: Helper | None = None
+        self._not_uploaded: deque[tuple[Path, Output]] = deque()
         self.saved = 0
-        self._thread = threading.Thread(target=self._work, name="loopprof-saver", daemon=True)
-        self._thread.start()
 
     @property
     def is_behind(self) -> bool:
@@ -54,90 +63,105 @@ class Saver:
         return len(waiting) >= MAX_WAITING_CYCLES or sum(cycle.size for cycle in waiting) >= MAX_WAITING_BYTES
 
     def holds(self, reason: str) -> bool:
-        return any(cycle.reason == reason for cycle in list(self._waiting))
+        """Tells whether a cycle that was taken for this reason is still waiting."""
+        return any(cycle.job.note.reason == reason for cycle in list(self._waiting))
+
+    def start(self) -> None:
+        self.saved = 0
+        self._mover.start()
+        self._saver.start()
 
     def warm_up(self) -> None:
-        self._orders.put(self._start_helper)
+        """Starts the helper, so that it is ready when the cycle ends."""
+        self._saver.submit(helper.start)
 
     def submit(self, cycle: Waiting) -> None:
         self._waiting.append(cycle)
-        self._orders.put(self._save_next)
+        self._mover.submit(lambda: self._move_in(cycle))
 
-    def wait(self) -> None:
-        """Until all that was submitted is saved, or nothing has moved for too long."""
-        done = threading.Event()
-        self._orders.put(done.set)
-        before = len(self._waiting)
-        while not done.wait(PATIENCE_S):
-            if before == (before := len(self._waiting)):
-                self._faults.warn(
-                    "helper", "saving a trace takes too long; `loopprof report` will finish it."
-                )
-                while self._waiting:
-                    self._waiting.pop().files.abandoned.touch()
-                if self.helper:
-                    self.helper.stop()
-                return
-
-    def close(self) -> None:
-        self._orders.put(self._upload_last_files)
-        self.wait()
-        self._orders.put(None)
-        if self.helper:
-            self.helper.stop()
-        self._thread.join(1)
-
-    def _work(self) -> None:
-        while True:
-            try:
-                if (order := self._orders.get(timeout=1)) is None:
-                    return
-                with self._faults.guard("saving a trace"):
-                    order()
-            except Empty:
-                pass
-            with self._faults.guard("an upload"):
-                self._attempt.upload_record_if_due()
-
-    def _start_helper(self) -> None:
-        if not (self.helper and self.helper.is_alive):
-            self.helper = Helper()
-
-    def _save_next(self) -> None:
-        if self._waiting:
-            try:
-                self._save(self._waiting[0])
-            finally:
-                with suppress(IndexError):
-                    self._waiting.popleft()
-
-    def _save(self, cycle: Waiting) -> None:
-        self._start_helper()
-        assert self.helper
-        try:
-            reply = self.helper.ask(Request(str(cycle.files.job), self._taken_remotely(cycle.outputs)))
-        except HelperDied as error:
-            self._faults.warn(
-                "helper", f"the helper process died ({error}); `loopprof report` will finish its trace."
-            )
-            cycle.files.abandoned.touch()
+    def wait(self, limit_s: Callable[[], float]) -> None:
+        """Waits until all that was submitted is saved. `limit_s` gives the time that is left."""
+        if not self._waiting:
             return
-        if reply.storage_error:
-            self._faults.storage(self._attempt.shown_folder, reply.storage_error)
-        elif reply.error:
-            self._faults.warn(
-                "finish", f"cannot finish a trace ({reply.error}); its export is {cycle.files.export}."
-            )
+        if not self._mover.run(lambda: None, limit_s()):
+            self._faults.storage(self._attempt.shown_folder, "it does not answer")
+            for cycle in list(self._waiting):
+                if cycle.scratch:
+                    shutil.rmtree(cycle.scratch, ignore_errors=True)
+        elif not self._saver.run(lambda: None, limit_s()):
+            self._faults.warn("helper", "saving a trace takes too long; `loopprof report` will finish it.")
+
+    def upload_last_files(self, limit_s: float) -> None:
+        """Uploads the files that grow: the record, and JSONTraceHandler's merged trace."""
+        if (self._attempt.remote or self._merged) and not self._saver.run(self._upload_last_files, limit_s):
+            self._faults.storage(self._attempt.shown_folder, "an upload takes too long")
+
+    def stop(self) -> None:
+        self._mover.stop()
+        self._saver.stop()
+
+    def _move_in(self, cycle: Waiting) -> None:
+        try:
+            self._attempt.opened.wait()
+            cycle.job.attempt_started = self._attempt.created
+            cycle.job.outputs = [self._placed(output) for output in cycle.job.outputs]
+            cycle.files = files = self._attempt.new_job()
+            check_room(files.job.parent, cycle.size)
+            for name, path in (("export", files.export), ("memory.json", files.memory)):
+                if cycle.scratch and (cycle.scratch / name).exists():
+                    shutil.move(cycle.scratch / name, path, shutil.copyfile)
+            files.write(cycle.job)
+        except Exception as error:
+            self._waiting.remove(cycle)
+            self._faults.storage(self._attempt.shown_folder, error)
+            with suppress(OSError):
+                if cycle.files:
+                    cycle.files.remove()
         else:
-            self.saved += 1
-        for index, name in enumerate(reply.paths):
-            if name is not None:
-                self._deliver(cycle, index, Path(name))
+            cycle.job.marks = []
+            self._saver.submit(lambda: self._finish(cycle, files))
+        finally:
+            if cycle.scratch:
+                shutil.rmtree(cycle.scratch, ignore_errors=True)
+
+    def _placed(self, output: Output) -> Output:
+        """Fills in the default folder, which is known only once the attempt is open."""
+        return output if output.folder else structs.replace(output, folder=str(self._attempt.folder / TRACES))
+
+    def _finish(self, cycle: Waiting, files: JobFiles) -> None:
+        try:
+            reply = self._ask_helper(files, cycle.job.outputs)
+            if reply.storage_error:
+                self._faults.storage(self._attempt.shown_folder, reply.storage_error)
+            elif reply.error:
+                self._faults.warn(
+                    "finish", f"cannot finish a trace ({reply.error}); `loopprof report` will try again."
+                )
+            else:
+                self.saved += 1
+            for index, name in enumerate(reply.paths):
+                if name is not None:
+                    self._deliver(cycle, index, Path(name))
+            with suppress(OSError):
+                if files.job.exists():
+                    files.abandoned.touch()
+        finally:
+            self._waiting.remove(cycle)
+
+    def _ask_helper(self, files: JobFiles, outputs: list[Output]) -> Reply:
+        request = Request(str(files.job), self._taken_remotely(outputs))
+        try:
+            try:
+                return helper.ask(request)
+            except HelperDied:  # it may have been idle and just left, or been killed along with the workers
+                return helper.ask(request) if files.job.exists() else Reply()
+        except (HelperDied, OSError) as error:
+            return Reply(error=f"the helper process died: {error}")
 
     def _taken_remotely(self, outputs: list[Output]) -> list[str]:
         taken: list[str] = []
         remote = self._attempt.remote
-        with self._faults.guard("an upload"):
+        with suppress(Exception):  # the upload that follows will say what is wrong
             for output in outputs:
                 folder = Path(output.folder)
                 if remote and folder.is_relative_to(remote.local) and not output.overwrite:
@@ -146,21 +170,27 @@ class Saver:
         return taken
 
     def _deliver(self, cycle: Waiting, index: int, path: Path) -> None:
-        output, remote = cycle.outputs[index], self._attempt.remote
+        output, remote = cycle.job.outputs[index], self._attempt.remote
         if output.kind == "merged":
             self._merged[path] = output  # uploaded once, or the work would be quadratic
             return
         cycle.on_file(index, path)
         self._upload_through_host(output, path, output.overwrite)
         if remote and path.is_relative_to(remote.local):
-            with self._faults.guard("an upload"):
-                remote.upload(path)
-                _remove(path, output)
+            self._not_uploaded.append((path, output))
+            self._upload_traces()
         elif output.keep >= 0:
             self._kept[index].append(path)
             while len(self._kept[index]) > output.keep:
                 if (oldest := self._kept[index].popleft()) not in self._kept[index]:
                     _remove(oldest, output)
+
+    def _upload_traces(self) -> None:
+        """Copies traces to the remote folder. While that fails, only the newest few are kept for later."""
+        while self._not_uploaded and self._attempt.upload(self._not_uploaded[0][0]):
+            _remove(*self._not_uploaded.popleft())
+        while len(self._not_uploaded) > _KEPT_FOR_UPLOAD:
+            _remove(*self._not_uploaded.popleft())
 
     def _upload_through_host(self, output: Output, path: Path, overwrite: bool) -> None:
         if self._upload and output.remote_name:
@@ -172,12 +202,15 @@ class Saver:
                 self._upload(posixpath.join(folder, versioned(name, version)), path, overwrite)
 
     def _upload_last_files(self) -> None:
-        for path, output in self._merged.items():
+        self._attempt.upload_record()
+        self._upload_traces()
+        while self._merged:
+            path, output = self._merged.popitem()
             self._upload_through_host(output, path, overwrite=True)  # it grows with each call and rank
 
 
 def _remove(path: Path, output: Output) -> None:
-    path.unlink(missing_ok=True)
-    if path.parent != Path(output.folder):
-        with suppress(OSError):  # another rank's file may still be in it
-            path.parent.rmdir()
+    with suppress(OSError):
+        path.unlink()
+        if path.parent != Path(output.folder):
+            path.parent.rmdir()  # unless another rank's file is still in it

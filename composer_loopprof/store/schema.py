@@ -67,6 +67,7 @@ class Header(Struct, kw_only=True):
     pid_space: int = 0  # containers may share a node's name, and not see each other's processes
     # For each supervisor that may restart the job, such as torchrun's agent: which of its starts this is.
     starts: dict[str, int] = {}
+    has_events: bool = False  # whether the record says when each call began and ended
 
 
 # Kinds of account whose time lies inside the phases, and interrupts whichever one is open.
@@ -103,6 +104,15 @@ class SlowStep(Struct):
     spans: list[tuple[int, float, float]]
 
 
+class Event(Struct, omit_defaults=True):
+    """Something that happened at a time, in seconds from the attempt's start, and may have lasted."""
+
+    kind: str  # began, finished or failed, of a call of the user's; or gap, for rows that were lost
+    time: float
+    seconds: float = 0.0
+    details: dict[str, Any] = {}
+
+
 class Chunk(Struct, omit_defaults=True):
     """What is new since the last flush. The first chunk has only the header."""
 
@@ -117,6 +127,7 @@ class Chunk(Struct, omit_defaults=True):
     warnings: list[str] = []
     # (stream, account) of the handlers that a host has, whether or not they ever run.
     expected: list[tuple[int, int]] = []
+    events: list[Event] = []
 
 
 def pack(table: np.ndarray) -> bytes:

@@ -9,13 +9,6 @@ def profiler():
     return Profiler(lambda state: ProfilerAction.SKIP, trace_streams=[], sys_prof_cpu=False, folder="run")
 
 
-@pytest.fixture(autouse=True)
-def no_fault(warned):
-    """The profiler swallows its own faults, so a test would not notice them otherwise."""
-    yield
-    assert not [message for message in warned if " failed (" in message]
-
-
 @pytest.fixture
 def plant(clock):
     """`on=plant(data=2)` makes each visit of that place take two seconds."""

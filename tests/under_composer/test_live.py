@@ -87,10 +87,11 @@ def test_status_locates_a_rank_that_hangs_in_its_loader(loopprof, ranks):
 
 @pytest.mark.parametrize("flaw", [None, "malformed", "too many steps", "another launch", "old", "other rank"])
 def test_a_request_is_served_once_unless_it_is_flawed(flaw, monkeypatch):
-    monkeypatch.setattr("composer_loopprof.record.recorder.FLUSH_EVERY_S", 0.01)
+    monkeypatch.setattr("composer_loopprof.record.collectors.HeartbeatWriter.interval_s", 0.01)
 
     def ask(state):
         if state.timestamp.batch == 2:
+            wait_for(lambda: list(Path("run").rglob("*.heartbeat")))
             time.sleep(0.02)  # file times are coarse
             launch = "other" if flaw == "another launch" else RunFolder("run").run().header.launch
             steps, rank = 10**6 if flaw == "too many steps" else 2, int(flaw == "other rank")

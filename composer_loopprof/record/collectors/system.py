@@ -3,27 +3,33 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import psutil
 import torch
 
-from ..faults import Faults
-from ..settings import SystemSettings
+from ..call import Call
+from ..cycle import Counters
+from .base import Collector, Context
 
-Counters = dict[str, dict[str, float]]
 
+class SystemCounters(Collector):
+    name = "system counters"
 
-class SystemSampler:
-    def __init__(self, settings: SystemSettings, cuda_device: int | None, faults: Faults) -> None:
-        self._faults = faults
-        self._cuda_device = cuda_device
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._settings = context.settings.system
+        self.interval_s = self._settings.interval_s
         self._process = psutil.Process()
         self._previous: dict[str, tuple[float, float]] = {}
+        self._readers: dict[str, Callable[[], Counters]] = {}
         self._lock = threading.Lock()
-        on_gpu = cuda_device is not None
+
+    def start(self, call: Call) -> None:
+        self._cuda_device = self.context.job.cuda_device()
+        settings, on_gpu = self._settings, self._cuda_device is not None
         wanted: list[tuple[str, bool, Callable[[], Counters]]] = [
             ("CPU", settings.cpu, self._cpu),
+            ("process memory", True, self._process_memory),  # growth is looked for in every run
             ("memory", settings.memory, self._memory),
             ("disk", settings.disk, self._disk),
             ("network", settings.net, self._network),
@@ -31,23 +37,42 @@ class SystemSampler:
             ("GPU utilization", on_gpu, self._gpu_utilization),
         ]
         self._readers = {name: read for name, is_wanted, read in wanted if is_wanted}
-        self.sample()  # rates need a first reading
+        self._previous.clear()
+        self._read()  # rates need a first reading
+        self.context.tracer.read_counters = lambda: self._asked_for(self._read())
 
-    def sample(self) -> Counters:
+    def stop(self, succeeded: bool) -> None:
+        self._readers = {}
+
+    def tick(self) -> None:
+        context, counters = self.context, self._read()
+        context.journal.add_counters(counters)
+        counters = self._asked_for(counters)
+        context.tracer.add_counters(counters)
+        for name, values in counters.items() if context.tracer.cycle else ():
+            context.listeners.call(
+                "process_counter_event",
+                name=name,
+                categories=[name.partition("/")[0]],
+                timestamp=context.timestamp(),
+                wall_clock_time_ns=time.time_ns(),
+                values=values,
+            )
+
+    def _asked_for(self, counters: Counters) -> Counters:
+        """Leaves out what only the record needs."""
+        return {k: v for k, v in counters.items() if self._settings.memory or k != "memory/process"}
+
+    def _read(self) -> Counters:
+        """Reads every counter. One that fails is tried again the next time."""
         counters: Counters = {}
         with self._lock:
             for name, read in list(self._readers.items()):
                 try:
                     counters.update(read())
                 except Exception as error:
-                    del self._readers[name]
-                    self._faults.failed(f"reading the {name} counters", error, "The other counters go on.")
+                    self.context.faults.failed(f"reading the {name} counters", error, "The others go on.")
         return {name: values for name, values in counters.items() if values}
-
-    def resident_bytes(self) -> int:
-        with suppress(Exception):
-            return self._process.memory_info().rss
-        return 0
 
     def _rate(self, key: str, amount: float, elapsed: float, scale: float) -> dict[str, float]:
         """The growth of `amount` over that of `elapsed`, since the last reading. Empty if there is none."""
@@ -69,10 +94,12 @@ class SystemSampler:
             "cpu/process": self._rate("process:cpu_percent", time.process_time(), time.monotonic(), 100),
         }
 
+    def _process_memory(self) -> Counters:
+        return {"memory/process": {"rss_gb": self._process.memory_info().rss / 1e9}}
+
     def _memory(self) -> Counters:
         memory, swap = psutil.virtual_memory(), psutil.swap_memory()
         return {
-            "memory/process": {"rss_gb": self._process.memory_info().rss / 1e9},
             "memory/virtual": {"used_gb": memory.used / 1e9, "available_gb": memory.available / 1e9},
             "memory/swap": {"used_gb": swap.used / 1e9, "free_gb": swap.free / 1e9},
         }
@@ -107,5 +134,5 @@ class SystemSampler:
         try:
             return {"gpu": {"utilization_percent": torch.cuda.utilization(self._cuda_device)}}
         except ImportError:  # NVML is optional
-            del self._readers["GPU utilization"]
+            self._readers.pop("GPU utilization", None)
             return {}

@@ -9,29 +9,46 @@ from typing import Any
 
 import torch
 
-from ..faults import Faults
-from ..words import PHASES
-from .timeline import Span, Timeline
+from ...words import PHASES
+from ..call import Call
+from ..timeline import Row, Span
+from .base import Collector, Context
 
 MAX_PENDING_EVENTS = 20_000
 
 Ledger = list[int]
 
 
-class DeviceClock:
-    def __init__(
-        self, device: int, timeline: Timeline, finished: deque[tuple[int, list[float]]], faults: Faults
-    ) -> None:
-        self._device, self._timeline, self._finished, self._faults = device, timeline, finished, faults
-        self._stream = torch.cuda.current_stream(device)
+class DeviceClock(Collector):
+    name = "device clock"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._timeline = context.timeline
+        self._is_on = False
         self._pool: list[Any] = []
         # (event, ledger, phase) for the time from that event on; (None, ledger, position) ends a row.
         self._pending: deque[tuple[Any, Ledger, int]] = deque()
         self._charged: tuple[Ledger | None, int] = (None, -1)
         self._read: tuple[Any, Ledger, int] | None = None
         self._seconds: dict[int, list[float]] = {}
-        self._is_on = True
-        timeline.watch(self)
+
+    def start(self, call: Call) -> None:
+        self._device = self.context.job.cuda_device()
+        if self._device is not None:
+            self._stream = torch.cuda.current_stream(self._device)
+            self._is_on = True
+            self._timeline.watch(self)
+            call.row_watchers.append(self._row_ends)
+
+    def stop(self, succeeded: bool) -> None:
+        """Frees the events now: left to the garbage collector, they could be freed in a forked worker."""
+        self._is_on = False
+        self._timeline.unwatch(self)
+        self._pool.clear()
+        self._pending.clear()
+        self._seconds.clear()
+        self._stream = self._read = None
 
     def entered(self, span: Span) -> None:
         top = self._timeline.top
@@ -51,7 +68,7 @@ class DeviceClock:
 
     left = entered
 
-    def row_ended(self, ledger: Ledger, position: int) -> None:
+    def _row_ends(self, row: Row, ledger: Ledger, position: int) -> None:
         if not self._is_on:
             return
         self._pending.append((None, ledger, position))
@@ -68,7 +85,7 @@ class DeviceClock:
             event, ledger, number = entry = pending.popleft()
             if event is None:
                 if (seconds := self._seconds.pop(id(ledger), None)) and number >= 0:
-                    self._finished.append((number, seconds))
+                    self.context.journal.device_rows.append((number, seconds))
                 continue
             if self._read:
                 earlier, earlier_ledger, phase = self._read
@@ -80,7 +97,5 @@ class DeviceClock:
             raise RuntimeError(f"the GPU is over {MAX_PENDING_EVENTS:,} events behind")
 
     def _switch_off(self, error: Exception) -> None:
-        self._is_on = False
-        self._timeline.unwatch(self)
-        self._pending.clear()
-        self._faults.failed("the device clock", error, "Host times go on.")
+        self.stop(succeeded=False)
+        self.context.faults.failed("the device clock", error, "Host times go on.")

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from composer_loopprof import Profiler, load
+from composer_loopprof.store.cycles import Reply
 from composer_loopprof.store.saver import Saver
 from tests.support.core import short_run
 from tests.support.traces import steps_in
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 COMMANDS = ("report", "merge", "status", "capture")
 
 
@@ -101,7 +102,7 @@ def test_a_moved_folder_opens(record):
 @pytest.fixture
 def unfinished(monkeypatch):
     """The files of a cycle whose helper died."""
-    monkeypatch.setattr(Saver, "submit", lambda self, cycle: cycle.files.abandoned.touch())
+    monkeypatch.setattr(Saver, "_ask_helper", lambda *_: Reply())
     short_run(Profiler())
     return next(Path("run").rglob("*.export"))
 

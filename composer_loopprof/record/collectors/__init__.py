@@ -1,0 +1,11 @@
+"""The sources of data beside the timeline, one in each file."""
+
+from .base import Collector, Context
+from .device import DeviceClock
+from .garbage import GarbageCollections
+from .heartbeat import HeartbeatWriter
+from .system import SystemCounters
+
+__all__ = ["COLLECTORS", "Collector", "Context"]
+
+COLLECTORS: list[type[Collector]] = [DeviceClock, SystemCounters, GarbageCollections, HeartbeatWriter]

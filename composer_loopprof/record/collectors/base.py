@@ -1,0 +1,57 @@
+"""What a collector is, and what it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...faults import Faults
+from ...settings import Settings
+from ...store.attempt import Attempt
+from ..accounts import Accounts
+from ..call import Call
+from ..job import Job
+from ..journal import Journal
+from ..listeners import Listeners
+from ..timeline import Timeline
+from ..tracer import Tracer
+
+
+@dataclass(frozen=True)
+class Context:
+    """The parts of one attempt that collectors read from and write to."""
+
+    settings: Settings
+    job: Job
+    faults: Faults
+    timeline: Timeline
+    accounts: Accounts
+    attempt: Attempt
+    journal: Journal
+    tracer: Tracer
+    listeners: Listeners
+    # Gives the host's own timestamp, for trace handlers.
+    timestamp: Callable[[], Any]
+
+
+class Collector:
+    """One source of data. It lives for one attempt, and what its methods raise becomes a warning."""
+
+    # As warnings and its thread call it.
+    name = ""
+    # None: it has no thread, and `tick` is never called.
+    interval_s: float | None = None
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def start(self, call: Call) -> None:
+        """Begins to collect. Runs on the training thread, so it must not touch the run folder."""
+
+    def tick(self) -> None:
+        """Does the periodic work, on its own thread: after `start`, at each interval, and after `stop`."""
+
+    def stop(self, succeeded: bool) -> None:
+        """Hands its last data to the record and undoes `start`. Runs on the training thread."""
+
+    def after_fork(self) -> None:
+        """Goes quiet in a forked child, such as a loader's worker. It must free nothing of the parent's."""

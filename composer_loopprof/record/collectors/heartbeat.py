@@ -1,0 +1,120 @@
+"""A running job's link to `loopprof status` and `loopprof capture`."""
+
+import sys
+import traceback
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from ...store import live
+from ...store.live import CaptureRequest, Heartbeat
+from ...store.names import RECORDS, is_url
+from ...words import storable
+from .. import clock
+from ..call import Call
+from ..demands import Demand
+from .base import Collector, Context
+
+TICKS_PER_HEARTBEAT = 2
+STACK_AFTER_S = 1.0
+STALE_AFTER_S = 60
+_LINE_UP_NS = 2 * 10**9
+_STACK_FRAMES = 40
+_PACKAGE = str(Path(__file__).parents[2])
+
+
+class HeartbeatWriter(Collector):
+    name = "heartbeat"
+    interval_s = 1.0
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._attempt, self._tracer = context.attempt, context.tracer
+        folder = Path(self._attempt.destination)
+        self._heartbeat = live.heartbeat_path(folder / RECORDS / self._attempt.record.name)
+        self._requests = live.request_path(folder)
+        self._state: Literal["running", "finished", "failed"] = "running"
+        self._calls_ended = 0
+        self._request_id = ""
+        self._demand: Demand | None = None
+        self._earlier = ("", 0, 0)  # the stream, step and time of the last heartbeat
+
+    def start(self, call: Call) -> None:
+        self._call, self._state, self._ticks = call, "running", 0
+
+    def stop(self, succeeded: bool) -> None:
+        self._state = "finished" if succeeded else "failed"
+        self._calls_ended += 1
+
+    def tick(self) -> None:
+        if is_url(self._attempt.destination) or not self._attempt.opened.wait(1):
+            return
+        try:
+            if not self._ticks:
+                self._requests.open("a").close()
+            if self._demand or self._state != "running" or self._ticks % TICKS_PER_HEARTBEAT == 0:
+                live.rewrite(self._heartbeat, self._beat())
+            if self._state == "running":
+                self._look_for_request()
+        except OSError as error:
+            if not self._attempt.remote:  # such a mount may well take no heartbeats
+                self.context.faults.storage(self._attempt.shown_folder, error)
+        self._ticks += 1
+
+    def _look_for_request(self) -> None:
+        request, written = live.read(self._requests, CaptureRequest) or (None, 0.0)
+        if self._demand and (request is None or request.id != self._request_id):
+            self._demand.withdraw()
+            self._demand = None
+        if request is None or request.id == self._request_id:
+            return
+        self._request_id, header = request.id, self._attempt.header
+        # Both times are the file system's, so the nodes' clocks do not matter.
+        is_fresh = written > max(self._attempt.created, self._heartbeat.stat().st_mtime - STALE_AFTER_S)
+        if is_fresh and request.launch == header.launch and header.rank in request.ranks:
+            deadline = clock.now() + _LINE_UP_NS
+            self._demand = Demand(request.reason, request.steps, None, request.start, deadline)
+            self._tracer.demands.append(self._demand)
+
+    def _beat(self) -> Heartbeat:
+        current, now = self._call.current, clock.now()
+        beat = Heartbeat(
+            state=self._state,
+            stream=storable(current.name),
+            step=current.row.step,
+            traces=self._tracer.rank_traces,
+            request=self._request_id,
+            calls_ended=self._calls_ended,
+        )
+        if beat.state == "running":
+            name, step, time = self._earlier
+            if name == current.name and now > time:
+                beat.steps_per_s = max(0, beat.step - step) / (now - time) * 1e9
+            self._earlier = (current.name, beat.step, now)
+            self._locate(beat)
+        # In this order: a request is done only once its last cycle is with the saver.
+        is_traced = not self._demand or self._demand.is_done
+        beat.is_served = is_traced and not self._tracer.is_saving(f"request {self._request_id}")
+        return beat
+
+    def _locate(self, beat: Heartbeat) -> None:
+        """Adds the span that the loop is in, and its stack if that has lasted a while."""
+        timeline = self.context.timeline
+        thread, account, since = timeline.thread, timeline.top.account, timeline.since
+        if thread is None:
+            beat.span = "saving traces"
+            return
+        label = f"{account.name} at {account.event}" if account.event else account.name
+        label = {"pass": "between steps", "step": "other"}.get(account.kind, label)
+        marked = [(span.start, span.account.name) for span in list(timeline.open_markers)]
+        since, marker = max([(since, ""), *marked])
+        beat.span = f"{label} > {marker}" if marker else label
+        beat.span_s = max(0.0, (clock.now() - since) / 1e9)
+        if beat.span_s > STACK_AFTER_S and (frame := sys._current_frames().get(thread)):
+            places = ((frame.f_code, line) for frame, line in traceback.walk_stack(frame))
+            lines = (
+                storable(f"{code.co_filename}:{line} in {code.co_name}")
+                for code, line in places
+                if not code.co_filename.startswith(_PACKAGE)
+            )
+            beat.stack = list(islice(lines, _STACK_FRAMES))[::-1]

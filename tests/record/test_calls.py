@@ -1,0 +1,52 @@
+"""What the end of a call prints, and what many short calls cost."""
+
+import os
+import subprocess
+
+import pytest
+
+from composer_loopprof import Profiler, results
+from tests.support.loop import fit, report
+from tests.support.processes import python
+
+
+def test_quiet_prints_nothing(capsys):
+    fit(Profiler(folder="run", quiet=True))
+    assert capsys.readouterr().out == "" and report()["traces"]
+
+
+def test_repeated_short_calls_read_the_record_once_and_soon_print_nothing(capsys, monkeypatch, clock):
+    reads, summarize = [], results.summarize
+    monkeypatch.setattr(results, "summarize", lambda attempt: reads.append(1) or summarize(attempt))
+    profiler = Profiler(folder="run", trace_streams=[])
+    for _ in range(15):
+        fit(profiler)
+    assert (len(reads), capsys.readouterr().out.count("Where the time went")) == (1, 3)
+    fit(profiler, each=lambda _: clock.advance(10))
+    assert (len(reads), capsys.readouterr().out.count("Where the time went")) == (2, 1)
+
+
+def test_an_evaluation_after_the_block_does_not_deny_the_trace(warned):
+    profiler = fit(Profiler(folder="run"))
+    list(profiler.iterate(range(9), "val"))
+    assert len(report()["traces"]) == 1 and not warned
+
+
+JOB = """
+import signal
+from composer_loopprof import Profiler, cyclic_schedule
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+with Profiler(cyclic_schedule(skip_first=9), folder="run") as profiler:  # it warns, and prints a table
+    list(profiler.iterate(range(3)))
+"""
+
+
+@pytest.mark.parametrize("broken", ["closed pipe", "full disk"])
+def test_broken_output_leaves_the_exit_status_alone(broken):
+    reader, output = os.pipe()
+    os.close(reader)
+    if broken == "full disk":
+        os.dup2(os.open("/dev/full", os.O_WRONLY), output)
+    with python("-c", JOB, env={"PYTHONUNBUFFERED": ""}, stdout=output, stderr=subprocess.STDOUT) as job:
+        assert job.wait(200) == 0
+    assert "never became active" in report()["warnings"][0]

@@ -1,0 +1,90 @@
+"""A signal's handler runs in whatever code comes next. What it raises reaches the job, even from ours."""
+
+import gc
+import signal
+import sys
+import time
+import weakref
+
+import pytest
+
+from composer_loopprof import Profiler, ProfilerAction, TraceHandler
+from composer_loopprof.record.signals import keeping_signals
+from tests.support.loop import fit, report
+
+
+class Preempted(Exception):
+    """Some launchers' handlers raise an ordinary exception."""
+
+
+@pytest.fixture(params=[KeyboardInterrupt, SystemExit, Preempted, TimeoutError])
+def stop(request):
+    """The exception that SIGUSR1 raises."""
+
+    def handler(number, frame):
+        raise request.param
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    yield request.param
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def send(*args, **kwargs):
+    signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_collection_runs_no_python_code_of_ours_and_is_still_timed():
+    called = []
+
+    def collect():
+        others = gc.callbacks[:-1]
+        del gc.callbacks[:-1]
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_filename))
+        gc.collect()
+        sys.setprofile(None)
+        gc.callbacks[:0] = others
+
+    gc.collect()
+    fit(Profiler(trace_streams=[], folder="run"), at={4: collect})
+    assert not [name for name in called if "composer_loopprof" in name]
+    assert report()["streams"]["train"]["garbage_collection"]["max_step"] == 4
+
+
+def test_in_the_schedule(stop):
+    with pytest.raises(stop):
+        fit(Profiler(lambda state: send() or ProfilerAction.SKIP))
+
+
+def test_in_a_trace_handler(stop):
+    with pytest.raises(stop):
+        fit(Profiler(trace_handlers=type("Mine", (TraceHandler,), {"process_duration_event": send})()))
+
+
+@pytest.mark.parametrize("method", ["prepare_trace", "start_trace", "stop_trace", "export_chrome_trace"])
+def test_in_torchs_profiler(stop, method, monkeypatch):
+    import torch
+
+    original, sent = getattr(torch.profiler.profile, method), []
+
+    def interrupted(*args):
+        if not sent:
+            sent.append(method)
+            send()
+        return original(*args)
+
+    monkeypatch.setattr(torch.profiler.profile, method, interrupted)
+    with pytest.raises(stop):
+        fit(Profiler(folder="run"))
+    assert not torch.autograd._profiler_enabled()
+    assert len(fit(Profiler(folder="again")).summary().to_dict()["traces"]) == 1
+
+
+def test_in_a_finalizer(stop):
+    def finalizer():
+        with keeping_signals():
+            send()
+
+    with pytest.raises(stop):
+        weakref.finalize(set(), finalizer)
+        time.sleep(60)
+    assert signal.getsignal(signal.SIGURG) == signal.SIG_DFL
