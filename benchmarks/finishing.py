@@ -12,8 +12,8 @@ import psutil
 import torch
 
 from composer_loopprof import Profiler, cyclic_schedule
-from composer_loopprof.store.cycles import JobFiles, Reply, Request
-from composer_loopprof.store.helper import Helper
+from composer_loopprof.traces.pending import PendingFiles, Reply, Request
+from composer_loopprof.tracing.helper_process import Helper
 
 from .measure import interleaved, show
 
@@ -26,16 +26,16 @@ def exported_job(folder, steps):
     optimizer = torch.optim.AdamW(model.parameters())
     profiler = Profiler(cyclic_schedule(warmup=0, active=steps), folder=folder)
     profiler.attach(model, optimizer=optimizer)
-    unsaved = mock.patch("composer_loopprof.store.saver.Saver._ask_helper", return_value=Reply())
+    unsaved = mock.patch("composer_loopprof.tracing.saver.Saver._ask_helper", return_value=Reply())
     with unsaved, contextlib.redirect_stdout(io.StringIO()), profiler:
         for batch in profiler.iterate([torch.ones(4, 2, 16)] * steps):
             model(batch).sum().backward()
             optimizer.step()
-    return JobFiles(next(Path(folder).rglob("*.job")))
+    return PendingFiles(next(Path(folder).rglob("*.job")))
 
 
 def finish(files, peaks):
-    copy = JobFiles(files.job.with_stem(files.job.stem + "0"))
+    copy = PendingFiles(files.job.with_stem(files.job.stem + "0"))
     shutil.copy(files.job, copy.job)
     shutil.copy(files.export, copy.export)
     helper = Helper()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from composer_loopprof.phases import PHASES
 from composer_loopprof.store import frames
 from composer_loopprof.store.names import RECORDS
 from composer_loopprof.store.schema import (
@@ -20,7 +21,6 @@ from composer_loopprof.store.schema import (
     StreamInfo,
     pack,
 )
-from composer_loopprof.words import PHASES
 
 # A healthy step of 50 ms.
 HEALTHY_MS = {

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-from .words import printable
+from .text import printable
 
 # Logging, because `-W error` would turn `warnings.warn` into an exception inside the loop.
 log = logging.getLogger("composer_loopprof")

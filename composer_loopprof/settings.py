@@ -7,7 +7,7 @@ from typing import Any
 
 from .schedule import Schedule
 from .store.names import Output
-from .words import suggestion
+from .text import suggestion
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,15 @@
 
 import os
 
-from .analysis.digest import digest
 from .analysis.report import Report, empty_report
 from .analysis.results import Analysis, analyse_run, analyse_trace
 from .analysis.run import Progress, RunData
 from .analysis.sections.warnings import missing_ranks
-from .finisher import finish_leftovers
-from .store import trace_file
 from .store.attempt import Attempt
 from .store.folder import RunFolder
+from .traces import trace_file
+from .traces.digest import digest
+from .traces.helper import finish_leftovers
 from .views.csv import render_csv
 from .views.text import render_text
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from pytest import approx
 
-from composer_loopprof.store import trace_file
-from composer_loopprof.store.repairs import repair
+from composer_loopprof.traces import trace_file
+from composer_loopprof.traces.repairs import repair
 from tests.support.perfetto import perfetto
 from tests.support.processes import tensorboard
 from tests.support.torch_tb import loaded_runs, overview, view

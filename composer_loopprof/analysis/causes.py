@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..words import PHASES
+from ..phases import PHASES
 from .streams import Stream
 
 _STEPS_COMPARED = 200

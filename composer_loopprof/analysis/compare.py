@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..words import PHASES, counted
+from ..phases import PHASES
+from ..text import counted
 from .costs import Cost, callback_costs, split_epoch_starts
 from .streams import Stream
 

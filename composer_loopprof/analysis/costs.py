@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..words import PHASES, counted, duration
+from ..phases import PHASES
+from ..text import counted, duration
 from .patterns import ENOUGH_S, LEAST_MEDIAN_S, LEAST_REPEATED_S, Spikes, spikes_in
 from .streams import Stream
 

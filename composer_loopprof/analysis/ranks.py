@@ -10,7 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..words import PHASES, ranges
+from ..phases import PHASES
+from ..text import ranges
 from .patterns import LEAST_MEDIAN_S
 from .streams import Stream
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from .digest import GpuTotals
+from ..traces.digest import GpuTotals
 
 REPORT_FORMAT = 1
 

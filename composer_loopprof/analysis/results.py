@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .digest import Digest
+from ..traces.digest import Digest
 from .findings import find
 from .findings.base import Context, Finding
 from .ranks import RankSteps

@@ -6,8 +6,8 @@ import msgspec
 
 from ..store.folder import RunFolder
 from ..store.runs import Run
-from ..words import ranges
-from .digest import Digest
+from ..text import ranges
+from ..traces.digest import Digest
 from .ranks import peers_of
 from .streams import Stream, streams_of
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..phases import PHASES
 from ..store.reader import Record
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED, AccountInfo
-from ..words import PHASES
 
 START_UP_STEPS = 3
 _PROFILER = PHASES.index("profiler")

@@ -6,7 +6,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from ..words import counted, printable, ranges
+from ..text import counted, printable, ranges
 from .common import BadInput, add_numbers_option, emit, newest_launch, tell, users_input
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from ..words import printable
+from ..text import printable
 
 if TYPE_CHECKING:
     from ..store.runs import AttemptFile

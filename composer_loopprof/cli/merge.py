@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..words import counted
+from ..text import counted
 from .common import BadInput, add_numbers_option, standard_output, tell, users_input
 
 
@@ -19,8 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..store import trace_file
-    from ..store.merge import merge
+    from ..traces import trace_file
+    from ..traces.merge import merge
 
     with users_input():
         paths = list(dict.fromkeys(p for source in arguments.sources for p in _traces(source, arguments)))
@@ -43,8 +43,8 @@ def run(arguments: Namespace) -> int:
 
 
 def _traces(source: str, arguments: Namespace) -> Iterator[str]:
-    from ..finisher import finish_leftovers
     from ..store.folder import RunFolder
+    from ..traces.helper import finish_leftovers
 
     files = [Path(source)] if Path(source).is_file() else sorted(Path(source).glob("*.pt.trace.json*"))
     if files and not any(Path(source).glob("loopprof/*.record")):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import EnumMeta
 from typing import Any
 
-from ..words import suggestion
+from ..text import suggestion
 from .document import Document
 
 _SCALARS = {bool: "true or false", int: "an integer", float: "a number", str: "text", type(None): "null"}

@@ -12,7 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from ..words import printable, suggestion
+from ..text import printable, suggestion
 from .limits import MAX_BYTES, check_references, check_size
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from ..words import suggestion
+from ..text import suggestion
 from .arguments import check_arguments, joined, wrong_value
 from .document import Document
 

@@ -6,7 +6,8 @@ from collections import Counter
 from msgspec import Struct
 
 from ..faults import Faults
-from ..words import PHASES, storable
+from ..phases import PHASES
+from ..text import storable
 
 MAX_NAMES = {"marker": 1_000, "callback": 10_000}
 MAX_NAME_LENGTH = 200

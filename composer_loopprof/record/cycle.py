@@ -7,8 +7,9 @@ from itertools import count
 from typing import Any
 
 from ..faults import ignoring
-from ..store.cycles import ANCHOR, Mark
-from ..words import PHASES, storable
+from ..phases import PHASES
+from ..text import storable
+from ..traces.pending import ANCHOR, Mark
 from . import clock
 from .accounts import Account
 from .demands import Demand

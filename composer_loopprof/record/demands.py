@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from ..settings import SlowdownSettings
-from ..words import counted, duration
+from ..text import counted, duration
 from . import clock
 
 USUAL_STEPS = 100

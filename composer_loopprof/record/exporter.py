@@ -14,10 +14,11 @@ from ..faults import Faults, is_from_signal
 from ..handlers import is_json_handler, outputs_of
 from ..settings import Settings
 from ..store.attempt import absolute
-from ..store.cycles import CycleJob, CycleNote, Mark
 from ..store.files import check_room
 from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, Output, fill
-from ..store.saver import Saver, Waiting
+from ..store.notes import CycleNote
+from ..traces.pending import Mark, PendingTrace
+from ..tracing.saver import Saver, Waiting
 from .listeners import Listeners
 from .torch_session import TorchSession
 
@@ -56,7 +57,7 @@ class Exporter:
         requests: list[tuple[Output, Any]] = [(output, None) for output in self._settings.outputs]
         for handler in filter(is_json_handler, self._settings.handlers):
             requests += [(output, handler) for output in outputs_of(handler)]
-        job = CycleJob(
+        job = PendingTrace(
             note=note,
             world_size=self._run_fields["world_size"],
             pid=os.getpid(),
@@ -91,7 +92,7 @@ class Exporter:
         else:
             self._saver.submit(cycle)
 
-    def _write(self, scratch: Path, job: CycleJob, session: TorchSession) -> int:
+    def _write(self, scratch: Path, job: PendingTrace, session: TorchSession) -> int:
         check_room(scratch, 0)
         session.export(scratch / "export")
         if any(output.kind == "memory" for output in job.outputs):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from ..store.saver import Upload
+from ..tracing.saver import Upload
 from .environment import placement
 
 

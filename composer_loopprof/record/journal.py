@@ -21,7 +21,7 @@ from ..store.schema import (
     StreamInfo,
     pack,
 )
-from ..words import storable
+from ..text import storable
 from . import clock
 from .accounts import Accounts
 from .cycle import Counters

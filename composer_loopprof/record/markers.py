@@ -13,7 +13,7 @@ from msgspec import Struct
 from torch.compiler import is_dynamo_compiling
 
 from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction
-from ..words import storable
+from ..text import storable
 from .accounts import PHASE, Account
 from .cycle import Cycle, finite_numbers
 from .timeline import Span

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..phases import PHASES
 from ..store.schema import CALL, ROW
-from ..words import PHASES
 from .timeline import Row
 
 # An account with more calls in one step keeps its extremes and this many groups of the rest.

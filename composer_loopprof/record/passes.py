@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..phases import PHASES
 from ..schedule import SKIP, ProfilerAction
-from ..words import PHASES, counted, duration, printable
+from ..text import counted, duration, printable
 from .timeline import Row, Span, no_time
 
 

@@ -13,13 +13,13 @@ from typing import Any
 from ..background import BackgroundThread
 from ..faults import Faults
 from ..settings import Settings
-from ..store import saver as saving
 from ..store.attempt import Attempt
 from ..store.names import fill
 from ..store.runs import node_name, pid_space
-from ..store.saver import Saver
 from ..store.schema import Header
-from ..words import ranges, storable
+from ..text import ranges, storable
+from ..tracing import saver as saving
+from ..tracing.saver import Saver
 from . import clock, torch_session
 from .accounts import PHASE, Account, Accounts
 from .call import Call
@@ -193,7 +193,9 @@ class Recorder:
     def _stop_writers(self, writers: "_Writers", call: Call, succeeded: bool, patience: "_Patience") -> None:
         """Stops the collectors, writes the record's end, prints the closing table and ends the threads."""
         with ExitStack() as threads:
-            for thread in (writers.journal, writers.saver, *writers.threads.values()):
+            threads.callback(writers.journal.stop)
+            threads.callback(writers.saver.stop)
+            for thread in writers.threads.values():
                 threads.callback(thread.stop)
             for collector in reversed(writers.collectors):
                 with self.faults.guard(f"the {collector.name}"):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from ..words import PHASES
+from ..phases import PHASES
 from . import clock
 from .accounts import PHASE, Account
 

@@ -8,9 +8,9 @@ from typing import Any
 from ..faults import Faults
 from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, DefaultSchedule, ProfilerAction, as_cyclic
 from ..settings import Settings
-from ..store.cycles import CycleNote
-from ..store.saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
-from ..words import counted, storable
+from ..store.notes import CycleNote
+from ..text import counted, storable
+from ..tracing.saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
 from . import clock
 from .accounts import PHASE, Account
 from .budget import FREE_CYCLES, SHARE, Budget

@@ -5,14 +5,12 @@ import threading
 import time
 from contextlib import suppress
 from datetime import datetime, timezone
-from itertools import count
 from pathlib import Path
 
 from ..faults import Faults
 from . import frames
-from .cycles import JobFiles
 from .files import scratch_folder
-from .names import PENDING, RECORDS, is_url
+from .names import RECORDS, is_url
 from .remote import RemoteFolder
 from .schema import Chunk, Header
 
@@ -40,7 +38,6 @@ class Attempt:
         stamp = datetime.fromtimestamp(header.started, timezone.utc).strftime("%Y%m%dT%H%M%S%f")
         self.name = f"rank{header.rank:05d}-{stamp}"
         self._faults = faults
-        self._jobs = count()
         self._size = 0
         self._unwritten = bytearray()
         self._uploaded_at = float("-inf")
@@ -101,11 +98,6 @@ class Attempt:
                 self.record.unlink()
             return False
         return True
-
-    def new_job(self) -> JobFiles:
-        pending = self.folder / PENDING
-        pending.mkdir(exist_ok=True)  # a run folder that the user has removed stays removed
-        return JobFiles(pending / f"{self.name}.{next(self._jobs):06d}.job")
 
     def upload_record_if_due(self) -> None:
         pause = max(UPLOAD_EVERY_S, self._size / UPLOAD_BYTES_PER_S)

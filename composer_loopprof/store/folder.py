@@ -4,8 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from .cycles import CycleNote
 from .names import RECORDS, is_url
+from .notes import CycleNote
 from .reader import Record, read_notes, read_record
 from .remote import RemoteFolder, check_url
 from .runs import AttemptFile, Run, find_runs

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from ..words import printable, suggestion
+from ..text import printable, suggestion
 
 RECORDS = "loopprof"
 PENDING = "loopprof/pending"

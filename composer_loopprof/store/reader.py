@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..words import counted, duration
+from ..text import counted, duration
 from . import frames, live
-from .cycles import CycleNote
+from .notes import CycleNote
 from .runs import AttemptFile
 from .schema import CALL, DEVICE, ROW, SAMPLE, AccountInfo, Chunk, Event, Header, SlowStep, unpack
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ..words import storable
+from ..text import storable
 from . import frames
 from .live import heartbeat_path
 from .names import RECORDS

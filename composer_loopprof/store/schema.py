@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ..words import PHASES
+from ..phases import PHASES
 
 # Row flags.
 BETWEEN_STEPS = 1

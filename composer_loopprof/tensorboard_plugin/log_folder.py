@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ..store.names import RECORDS, TRACES, is_inside, is_url
 from ..summary import analyse, failed
+from ..text import storable
 from ..views.html.data import packed, page_data
 from ..views.html.traces import TraceLink, Unreadable, refusal, trace_links
-from ..words import storable
 
 _SEARCH_EVERY_S = 5
 # A large log folder is searched less often, so that searching takes at most this share of the time.

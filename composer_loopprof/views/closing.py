@@ -3,7 +3,8 @@
 import shlex
 
 from ..analysis.report import FindingRow
-from ..words import PHASES, counted, duration, printable
+from ..phases import PHASES
+from ..text import counted, duration, printable
 from .tables import bar, paragraph, percent, table
 from .text import findings_section
 

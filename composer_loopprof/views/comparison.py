@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..analysis.compare import Comparison
-from ..words import duration
+from ..text import duration
 from .tables import join_sections, notices, paragraph, seconds, table
 
 _CALLBACKS = 8

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..analysis.report import Report, Stats, StreamReport
-from ..words import printable
+from ..text import printable
 
 _COLUMNS = ("stream", "kind", "name", "event", "phase", *Stats.__annotations__, "share", "device_total_s")
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from ..analysis.status import RankStatus
-from ..words import counted, duration, printable, ranges
+from ..text import counted, duration, printable, ranges
 from .tables import paragraph, table
 
 _STACK_LINES = 12

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from ..words import duration, printable
+from ..text import duration, printable
 
 WIDTH = 100
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..analysis.report import CallRow, FindingRow, Overhead, Report, RunFacts, Stats, StreamReport, TraceRow
-from ..words import counted, duration, printable, ranges
+from ..text import counted, duration, printable, ranges
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
 _ROWS = 8

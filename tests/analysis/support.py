@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.simulated import CALLBACKS, write_run
 from composer_loopprof import load
-from composer_loopprof.words import PHASES
+from composer_loopprof.phases import PHASES
 
 
 def report_of(plant=None, steps=200, ranks=1, rank=None, **options):

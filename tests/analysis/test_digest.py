@@ -4,8 +4,8 @@ import json
 
 import msgspec
 
-from composer_loopprof.analysis.digest import Digest, Work, digest
-from composer_loopprof.store import trace_file
+from composer_loopprof.traces import trace_file
+from composer_loopprof.traces.digest import Digest, Work, digest
 
 
 def cycle(microseconds):

@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import CALLBACKS, COLLECTION, write_run
 from composer_loopprof import load
-from composer_loopprof.analysis.digest import Digest
 from composer_loopprof.analysis.findings import find
 from composer_loopprof.analysis.findings.base import Context
+from composer_loopprof.phases import PHASES
 from composer_loopprof.summary import analyse
+from composer_loopprof.traces.digest import Digest
 from composer_loopprof.views.json import render_json
-from composer_loopprof.words import PHASES
 
 from .support import add, busy_machine, findings_of, named, on_a_gpu, report_of, tiny, together
 

@@ -11,10 +11,10 @@ from rich.cells import cell_len
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import Profiler, load
 from composer_loopprof.analysis.stats import stats
+from composer_loopprof.phases import PHASES
 from composer_loopprof.store import frames
 from composer_loopprof.store.names import RECORDS
 from composer_loopprof.store.schema import AccountInfo, Chunk
-from composer_loopprof.words import PHASES
 from tests.views.page.reading import page_of
 
 from .support import add, report_of, together

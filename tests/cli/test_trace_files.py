@@ -60,7 +60,7 @@ def test_a_trace_past_the_limit(loopprof, command):
 
 @both_commands
 def test_the_limit_counts_unpacked_bytes(loopprof, command, monkeypatch):
-    monkeypatch.setattr("composer_loopprof.store.trace_file.MAX_JSON_BYTES", 10**6)
+    monkeypatch.setattr("composer_loopprof.traces.trace_file.MAX_JSON_BYTES", 10**6)
     Path("fits.gz").write_bytes(gzip.compress(b"[]".ljust(10**6)))
     Path("bomb.gz").write_bytes(gzip.compress(b"[]".ljust(10**6 + 1)))
     assert loopprof(command, "fits.gz")[0] == 0
@@ -84,7 +84,7 @@ def test_a_frame_that_unpacks_past_the_limit(loopprof, monkeypatch):
 @both_commands
 def test_too_little_memory(loopprof, command, monkeypatch):
     Path("t.json").write_text("[]")
-    monkeypatch.setattr("composer_loopprof.store.trace_file.parse", lambda content: bytearray(2**62))
+    monkeypatch.setattr("composer_loopprof.traces.trace_file.parse", lambda content: bytearray(2**62))
     assert_refused(loopprof(command, "t.json"), "out of memory")
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from composer_loopprof import Profiler, load
-from composer_loopprof.store.cycles import Reply
-from composer_loopprof.store.saver import Saver
+from composer_loopprof.traces.pending import Reply
+from composer_loopprof.tracing.saver import Saver
 from tests.support.core import short_run
 from tests.support.traces import steps_in
 

@@ -149,7 +149,7 @@ def test_a_store_that_stops_answering_does_not_hold_up_the_end(warned, monkeypat
             thawed.wait()
 
     fsspec.register_implementation("frozen", Frozen, clobber=True)
-    monkeypatch.setattr("composer_loopprof.store.saver.PATIENCE_S", 3)
+    monkeypatch.setattr("composer_loopprof.tracing.saver.PATIENCE_S", 3)
     fit(Profiler(folder="frozen://run", trace_streams=[]))
     thawed.set()
     assert len(warned) == 1 and "takes too long" in warned[0]
@@ -187,8 +187,8 @@ def test_a_mount_without_append_or_rename_gets_whole_files(warned, monkeypatch):
 
 
 def test_a_mount_without_locks_still_gets_its_traces(monkeypatch):
-    from composer_loopprof.finisher import _answer
-    from composer_loopprof.store.helper import helper
+    from composer_loopprof.traces.helper import _answer
+    from composer_loopprof.tracing.helper_process import helper
 
     def no_locks(*args, **kwargs):
         raise OSError(errno.ENOLCK, "No locks available")

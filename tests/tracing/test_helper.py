@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from composer_loopprof import Profiler, TraceHandler, cyclic_schedule
-from composer_loopprof.store.helper import helper
+from composer_loopprof.tracing.helper_process import helper
 from tests.support.loop import fit, report
 from tests.support.processes import wait_for
 from tests.support.traces import traced_steps
@@ -65,7 +65,7 @@ def test_a_fork_while_it_starts(monkeypatch):
             os._exit(0)
 
     monkeypatch.setattr(subprocess.os, "pipe", slow_pipe)
-    monkeypatch.setattr("composer_loopprof.store.saver.PATIENCE_S", 60)
+    monkeypatch.setattr("composer_loopprof.tracing.saver.PATIENCE_S", 60)
     try:
         fit(Profiler(folder="run"), at={0: fork})
     finally:
@@ -101,7 +101,7 @@ def test_a_working_directory_that_is_gone(tmp_path, warned):
 
 
 def test_cycles_that_come_too_fast_are_left_out(warned, monkeypatch):
-    monkeypatch.setattr("composer_loopprof.store.saver.MAX_WAITING_CYCLES", 2)
+    monkeypatch.setattr("composer_loopprof.tracing.saver.MAX_WAITING_CYCLES", 2)
     release = threading.Event()
 
     class Stuck(TraceHandler):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...words import duration
+from ...text import duration
+from ...traces.digest import Digest
 from ..costs import Cost, costs_of
-from ..digest import Digest
 from ..ranks import Peers
 from ..report import FindingRow
 from ..streams import Stream

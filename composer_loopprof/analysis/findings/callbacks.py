@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...words import duration
+from ...text import duration
 from ..patterns import ENOUGH_S, LEAST_REPEATED_S, LEAST_SINGLE_S
 from .base import Context, Finding
 

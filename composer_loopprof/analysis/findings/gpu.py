@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...words import duration
+from ...text import duration
 from .base import Context, Finding
 
 IDLE_SHARE = 0.3

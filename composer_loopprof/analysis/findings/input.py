@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...words import counted, duration
+from ...text import counted, duration
 from ..patterns import LEAST_MEDIAN_S, LEAST_REPEATED_S
 from ..streams import Stream
 from .base import Context, Finding

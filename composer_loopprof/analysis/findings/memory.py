@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...store.schema import BETWEEN_STEPS, COUNTERS, TRACED
-from ...words import duration
+from ...text import duration
 from ..patterns import is_gradual, levels_of
 from .base import Context, Finding
 

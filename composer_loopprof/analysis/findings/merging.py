@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...words import duration
+from ...text import duration
 from ..ranks import OFTEN_WAITS
 from ..streams import Stream
 from .base import LEAST_S, LEAST_SHARE, Context, Finding

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...words import counted, duration
+from ...text import counted, duration
 from ..patterns import ENOUGH_S, LEAST_MEDIAN_S, period_of
 from .base import Context, Finding
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...words import counted, duration
+from ...text import counted, duration
 from ..costs import Cost
 from ..patterns import ENOUGH_S, LEAST_MEDIAN_S, LONG_RUN_S, is_gradual, levels_of, trend_score
 from .base import Context, Finding

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...words import counted, duration
+from ...text import counted, duration
 from ..causes import Causes
 from ..costs import Cost
 from ..ranks import OFTEN_WAITS, Peers

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ...words import counted, duration
+from ...text import counted, duration
 from ..costs import Cost
 from ..patterns import LEAST_MEDIAN_S, LEAST_REPEATED_S, LEAST_SINGLE_S, LONG_RUN_S
 from ..ranks import OFTEN_WAITS, Peers, name_ranks

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..digest import Digest, Work, add_up
+from ...traces.digest import Digest, Work, add_up
 from ..report import Report, StreamReport, WorkRow
 from ..run import RunData
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...words import PHASES
+from ...phases import PHASES
 from ..report import Report
 from ..run import RunData
 from ..streams import Stream

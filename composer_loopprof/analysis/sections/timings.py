@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...words import PHASES
+from ...phases import PHASES
 from ..causes import Causes
 from ..report import CallRow, PhaseRow, Report, SlowStepRow, StreamReport
 from ..run import RunData

@@ -16,7 +16,7 @@ from ...record.accounts import Account, InstanceNames
 from ...record.markers import Marker
 from ...record.recorder import Recorder
 from ...schedule import ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction
-from ...words import storable
+from ...text import storable
 
 
 class _Nothing:

@@ -11,13 +11,13 @@ from composer.loggers import LoggerDestination
 from torch.compiler import is_dynamo_compiling
 
 from ...faults import log
+from ...phases import PHASES
 from ...record.accounts import PHASE, Account
 from ...record.call import Call
 from ...record.job import loader_facts
 from ...record.passes import Pass
 from ...record.recorder import Recorder
 from ...record.timeline import Span
-from ...words import PHASES
 from ..seams import shadow, timed
 from .engine_markers import EngineMarkers
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...words import PHASES
+from ...phases import PHASES
 from ..call import Call
 from ..timeline import Row, Span
 from .base import Collector, Context

@@ -9,7 +9,7 @@ from typing import Literal
 from ...store import live
 from ...store.live import CaptureRequest, Heartbeat
 from ...store.names import RECORDS, is_url
-from ...words import storable
+from ...text import storable
 from .. import clock
 from ..call import Call
 from ..demands import Demand

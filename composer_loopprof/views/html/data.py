@@ -9,7 +9,8 @@ from ...analysis.ranks import RankSteps
 from ...analysis.report import Report
 from ...analysis.results import Analysis
 from ...analysis.streams import Stream
-from ...words import PHASES, storable
+from ...phases import PHASES
+from ...text import storable
 from ..text import without_findings
 from .flames import run_flame
 from .series import counter_series, heat_map, step_series

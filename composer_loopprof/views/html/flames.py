@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...analysis.digest import Digest
 from ...analysis.report import StreamReport
-from ...words import counted
+from ...text import counted
+from ...traces.digest import Digest
 
 
 @dataclass

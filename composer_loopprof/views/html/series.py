@@ -7,8 +7,8 @@ import numpy as np
 
 from ...analysis.ranks import RankSteps
 from ...analysis.streams import Stream
+from ...phases import PHASES
 from ...store.schema import COUNTERS
-from ...words import PHASES
 
 MAX_STEP_GROUPS = 20_000
 MAX_SAMPLE_GROUPS = 2_000

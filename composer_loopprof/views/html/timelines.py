@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.digest import PhaseIndex, steps_in
 from ...analysis.report import SlowStepRow
 from ...analysis.streams import Stream
-from ...store.assemble import DATA_WAIT
-from ...store.nesting import tracks, with_ancestors
-from ...store.repairs import STEP
+from ...phases import PHASES
 from ...store.schema import AccountInfo
-from ...store.trace_file import DEVICE_WORK, Event, Trace
-from ...words import PHASES
+from ...traces.assemble import DATA_WAIT
+from ...traces.digest import PhaseIndex, steps_in
+from ...traces.nesting import tracks, with_ancestors
+from ...traces.repairs import STEP
+from ...traces.trace_file import DEVICE_WORK, Event, Trace
 
 MAX_SPANS = 200_000
 MAX_NAME_LENGTH = 300

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from ...analysis.digest import digest
 from ...analysis.report import Report, TraceRow
-from ...store import trace_file
 from ...store.names import RECORDS, is_inside, is_url
-from ...words import ranges, storable
+from ...text import ranges, storable
+from ...traces import trace_file
+from ...traces.digest import digest
 from .flames import cycle_flame
 from .timelines import trace_timeline
 

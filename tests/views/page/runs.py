@@ -6,7 +6,7 @@ from ignite.engine import Engine, Events
 
 from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.store import frames
-from composer_loopprof.store.cycles import CycleNote
+from composer_loopprof.store.notes import CycleNote
 
 RUN = '<img src=x onerror="document.title=1">'
 CALLBACK = "</script><b>"

@@ -6,8 +6,8 @@ from statistics import median
 
 from msgspec import structs
 
-from .cycles import ANCHOR, CycleJob, Mark
 from .nesting import SIDE_TRACK_STRIDE, nest
+from .pending import ANCHOR, Mark, PendingTrace
 from .repairs import STEP, repair
 from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace, metadata, raw
 
@@ -20,7 +20,7 @@ Interval = tuple[float, float]
 Placed = tuple[Mark, float, float]
 
 
-def assemble(job: CycleJob, export: Trace | None) -> tuple[Trace, list[Placed]]:
+def assemble(job: PendingTrace, export: Trace | None) -> tuple[Trace, list[Placed]]:
     """The finished trace, and each mark with its start and end on that trace's clock."""
     trace = export or Trace({"schemaVersion": 1}, [metadata("process_name", job.pid, 0, name="python")])
     # torch counts from up to three months back, where a double no longer holds nanoseconds.
@@ -75,7 +75,7 @@ def _without(span: Interval, pauses: list[Interval]) -> Iterator[Interval]:
     yield start, end
 
 
-def _events_of(job: CycleJob, placed: list[Placed], pauses: list[Interval]) -> Iterator[Event]:
+def _events_of(job: PendingTrace, placed: list[Placed], pauses: list[Interval]) -> Iterator[Event]:
     pid = job.pid
     gc_track = job.training_thread + 100 * SIDE_TRACK_STRIDE
     if any(mark.kind == "gc" for mark in job.marks):

@@ -13,8 +13,8 @@ from typing import IO, Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from .names import is_url, staged
-from .remote import read_url
+from ..store.names import is_url, staged
+from ..store.remote import read_url
 
 DEVICE_WORK = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 LAUNCHES = frozenset({"runtime", "cuda_runtime", "cuda_driver"})

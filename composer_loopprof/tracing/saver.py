@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -13,11 +14,11 @@ from msgspec import structs
 
 from ..background import BackgroundThread
 from ..faults import Faults
-from .attempt import Attempt
-from .cycles import CycleJob, JobFiles, Reply, Request
-from .files import check_room
-from .helper import HelperDied, helper
-from .names import TRACES, Output, free_version, is_url, versioned
+from ..store.attempt import Attempt
+from ..store.files import check_room
+from ..store.names import PENDING, TRACES, Output, free_version, is_url, versioned
+from ..traces.pending import PendingFiles, PendingTrace, Reply, Request
+from .helper_process import HelperDied, helper
 
 MAX_WAITING_CYCLES = 256
 MAX_WAITING_BYTES = 4 * 10**9
@@ -32,13 +33,13 @@ Upload = Callable[[str, Path, bool], None]
 class Waiting:
     """A cycle that the loop is done with."""
 
-    job: CycleJob
+    job: PendingTrace
     # On the local disk, with torch's files `export` and `memory.json`. None if there are none.
     scratch: Path | None
     size: int
     # Told of each output's position and path, before old files are removed.
     on_file: Callable[[int, Path], None]
-    files: JobFiles | None = None  # once it is in the run folder
+    files: PendingFiles | None = None  # once it is in the run folder
 
 
 class Saver:
@@ -55,6 +56,7 @@ class Saver:
         self._kept: defaultdict[int, deque[Path]] = defaultdict(deque)
         self._merged: dict[Path, Output] = {}
         self._not_uploaded: deque[tuple[Path, Output]] = deque()
+        self._numbers = count()
         self.saved = 0
 
     @property
@@ -105,7 +107,7 @@ class Saver:
             self._attempt.opened.wait()
             cycle.job.attempt_started = self._attempt.created
             cycle.job.outputs = [self._placed(output) for output in cycle.job.outputs]
-            cycle.files = files = self._attempt.new_job()
+            cycle.files = files = self._new_files()
             check_room(files.job.parent, cycle.size)
             for name, path in (("export", files.export), ("memory.json", files.memory)):
                 if cycle.scratch and (cycle.scratch / name).exists():
@@ -124,11 +126,16 @@ class Saver:
             if cycle.scratch:
                 shutil.rmtree(cycle.scratch, ignore_errors=True)
 
+    def _new_files(self) -> PendingFiles:
+        pending = self._attempt.folder / PENDING
+        pending.mkdir(exist_ok=True)  # a run folder that the user has removed stays removed
+        return PendingFiles(pending / f"{self._attempt.name}.{next(self._numbers):06d}.job")
+
     def _placed(self, output: Output) -> Output:
         """Fills in the default folder, which is known only once the attempt is open."""
         return output if output.folder else structs.replace(output, folder=str(self._attempt.folder / TRACES))
 
-    def _finish(self, cycle: Waiting, files: JobFiles) -> None:
+    def _finish(self, cycle: Waiting, files: PendingFiles) -> None:
         try:
             reply = self._ask_helper(files, cycle.job.outputs)
             if reply.storage_error:
@@ -148,7 +155,7 @@ class Saver:
         finally:
             self._waiting.remove(cycle)
 
-    def _ask_helper(self, files: JobFiles, outputs: list[Output]) -> Reply:
+    def _ask_helper(self, files: PendingFiles, outputs: list[Output]) -> Reply:
         request = Request(str(files.job), self._taken_remotely(outputs))
         try:
             try:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec import structs
 
+from ..store.files import locked
+from ..store.names import Output, free_version, staged, versioned
 from .assemble import Placed
-from .cycles import CycleJob
-from .files import locked
-from .names import Output, free_version, staged, versioned
 from .nesting import nest, tracks, with_ancestors
+from .pending import PendingTrace
 from .trace_file import Event, Trace, metadata, raw, write_events
 
 _OPEN, _CLOSE = b"[\n", b"\n]\n"
@@ -19,14 +19,14 @@ _EVENT_TYPES = {"callback": "X", "marker": "X", "event": "X", "instant": "i", "c
 _DEVICE_TRACK_STRIDE = 100_000
 
 
-def write_cycle(path: Path, job: CycleJob, trace: Trace, placed: list[Placed]) -> None:
+def write_cycle(path: Path, job: PendingTrace, trace: Trace, placed: list[Placed]) -> None:
     with staged(path) as temporary, temporary.open("wb") as file:
         file.write(_OPEN)
         write_events(file, _events(job, trace, placed))
         file.write(_CLOSE)
 
 
-def _events(job: CycleJob, trace: Trace, placed: list[Placed]) -> Iterator[Event]:
+def _events(job: PendingTrace, trace: Trace, placed: list[Placed]) -> Iterator[Event]:
     """Times are whole microseconds: at the size of the wall clock, a double's fractions would not nest."""
     rank, base = job.note.rank, trace.base_ns // 1000
     yield metadata("process_name", rank, job.pid, name=f"Rank {rank} training loop process")
@@ -49,7 +49,7 @@ def _events(job: CycleJob, trace: Trace, placed: list[Placed]) -> Iterator[Event
             yield structs.replace(event, pid=rank, tid=threads[track], ts=start + base, dur=length)
 
 
-def _markers(job: CycleJob, placed: list[Placed], base: int) -> Iterator[Event]:
+def _markers(job: PendingTrace, placed: list[Placed], base: int) -> Iterator[Event]:
     events = []
     for mark, start, end in placed:
         if ph := _EVENT_TYPES.get(mark.kind):

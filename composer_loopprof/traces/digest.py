@@ -7,10 +7,10 @@ from typing import TypedDict
 
 from msgspec import Struct
 
-from ..store.assemble import DATA_WAIT
-from ..store.nesting import tracks, with_ancestors
-from ..store.repairs import STEP
-from ..store.trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
+from .assemble import DATA_WAIT
+from .nesting import tracks, with_ancestors
+from .repairs import STEP
+from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
 
 # A digest without `has_all_rows` holds only so many of each place's largest.
 _CUT_AT = 25

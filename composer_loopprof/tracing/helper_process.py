@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from .cycles import REPLY_PREFIX, Reply, Request
+from ..traces.pending import REPLY_PREFIX, Reply, Request
 
 # It looks in the standard library, then where the job does, and never in the working directory.
 # A scheduler signals every process of a job, just when the last trace has to be saved.
@@ -20,7 +20,7 @@ sys.path[:] = [entry for entry in sys.path if entry] + sys.argv[1:]
 import signal
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-from composer_loopprof.finisher import serve
+from composer_loopprof.traces.helper import serve
 serve()
 """
 _PACKAGE_PARENT = str(Path(__file__).absolute().parents[2])

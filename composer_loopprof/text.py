@@ -1,23 +1,8 @@
-"""The vocabulary that every layer shares."""
+"""Numbers and users' names as text."""
 
 import difflib
 import re
 from collections.abc import Iterable
-
-# The order is part of the record's format.
-PHASES = (
-    "data",
-    "to_device",
-    "forward",
-    "loss",
-    "backward",
-    "optimizer",
-    "metrics",
-    "callbacks",
-    "checkpoint",
-    "profiler",
-    "other",
-)
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 

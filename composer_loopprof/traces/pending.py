@@ -1,12 +1,12 @@
-"""A cycle on its way to disk (a job), and what is remembered of it (a note)."""
+"""A cycle on its way to its trace. The names of these fields are part of the run folder's format."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from .names import Output, staged
+from ..store.names import Output, staged
+from ..store.notes import CycleNote
 
 # torch mangles unusual names, so inside its trace our spans go by number.
 ANCHOR = "loopprof#"
@@ -28,18 +28,7 @@ class Mark(Struct, omit_defaults=True):
     values: dict[str, float] = {}
 
 
-class CycleNote(Struct, kw_only=True):
-    stream: str
-    epoch: int
-    rank: int
-    steps: list[int]
-    partial: bool
-    reason: str
-    path: str = ""  # relative to the run folder, if inside it
-    digest: dict[str, Any] = {}
-
-
-class CycleJob(Struct, kw_only=True):
+class PendingTrace(Struct, kw_only=True):
     note: CycleNote
     world_size: int
     pid: int
@@ -51,7 +40,7 @@ class CycleJob(Struct, kw_only=True):
     attempt_started: float  # by the file system's clock
 
 
-class JobFiles:
+class PendingFiles:
     """The files of one job. They outlive a killed process, so that `report` can finish the trace."""
 
     def __init__(self, job: Path) -> None:
@@ -63,12 +52,12 @@ class JobFiles:
         self.run_folder = job.parents[2]
         self.notes = job.parents[1] / Path(job.stem).with_suffix(".cycles")
 
-    def write(self, job: CycleJob) -> None:
+    def write(self, job: PendingTrace) -> None:
         with staged(self.job) as temporary:
             temporary.write_bytes(msgspec.msgpack.encode(job))
 
-    def read(self) -> CycleJob:
-        return msgspec.msgpack.decode(self.job.read_bytes(), type=CycleJob)
+    def read(self) -> PendingTrace:
+        return msgspec.msgpack.decode(self.job.read_bytes(), type=PendingTrace)
 
     def remove(self) -> None:
         """Removes all but the lock, which its holder removes."""

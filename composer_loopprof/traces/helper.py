@@ -16,22 +16,23 @@ from typing import TYPE_CHECKING
 import msgspec
 from filelock import Timeout
 
-from .analysis.digest import digest
-from .store import composer_json, frames, trace_file
-from .store.assemble import assemble
-from .store.cycles import REPLY_PREFIX, CycleJob, JobFiles, Reply, Request
-from .store.files import check_room, locked
-from .store.memory_timeline import write_memory_timeline
-from .store.names import PENDING, TRACES, Output, free_version, is_inside, path_part, versioned
+from ..store import frames
+from ..store.files import check_room, locked
+from ..store.names import PENDING, TRACES, Output, free_version, is_inside, path_part, versioned
+from . import composer_json, trace_file
+from .assemble import assemble
+from .digest import digest
+from .memory_timeline import write_memory_timeline
+from .pending import REPLY_PREFIX, PendingFiles, PendingTrace, Reply, Request
 
 if TYPE_CHECKING:  # it brings numpy, which would triple the helper's start-up time
-    from .store.runs import Run
+    from ..store.runs import Run
 
 # An idle helper leaves, so that the memory of its last trace goes back to the machine.
 _IDLE_S = 60
 
 
-def finish(files: JobFiles, job: CycleJob, taken: Collection[str] = ()) -> list[str | None]:
+def finish(files: PendingFiles, job: PendingTrace, taken: Collection[str] = ()) -> list[str | None]:
     """Writes each of the job's outputs and returns their paths."""
     export = trace_file.parse(files.export.read_bytes()) if job.has_export else None
     size = files.export.stat().st_size if job.has_export else 0
@@ -68,7 +69,7 @@ def _destination(output: Output, taken: Collection[str]) -> Path:
     return Path(output.folder, versioned(output.name, free_version(output.name, is_taken)))
 
 
-def _add_note(files: JobFiles, job: CycleJob) -> None:
+def _add_note(files: PendingFiles, job: PendingTrace) -> None:
     try:
         frames.create(files.notes, job.note)
     except FileExistsError:
@@ -78,7 +79,7 @@ def _add_note(files: JobFiles, job: CycleJob) -> None:
 def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
     """Finishes the traces that a run left when it was killed, and yields a line for each that it cannot."""
     owners = {attempt.path.stem: attempt for launch in run.launches for attempt in launch}
-    for files in map(JobFiles, sorted((run_folder / PENDING).glob("*.job"))):
+    for files in map(PendingFiles, sorted((run_folder / PENDING).glob("*.job"))):
         owner = owners.get(files.notes.stem)
         if owner is None or (owner.is_alive() and not files.abandoned.exists()):
             continue
@@ -103,7 +104,7 @@ def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
 
 
 @contextmanager
-def _holding(files: JobFiles, timeout_s: float = -1) -> Iterator[None]:
+def _holding(files: PendingFiles, timeout_s: float = -1) -> Iterator[None]:
     """Locks a job's files, and removes the lock's own file if the job is gone afterwards."""
     try:
         with locked(files.lock, timeout_s):
@@ -115,7 +116,7 @@ def _holding(files: JobFiles, timeout_s: float = -1) -> Iterator[None]:
 
 
 def _answer(request: Request) -> Reply:
-    files = JobFiles(Path(request.job))
+    files = PendingFiles(Path(request.job))
     with _holding(files):
         try:
             return Reply(finish(files, files.read(), request.taken))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from .names import staged
+from ..store.names import staged
 
 # In the order of torch's export, after one leading zero.
 _CATEGORIES = {

@@ -1,0 +1,1 @@
+"""Trace files: finishing, reading, merging and summing them up. Nothing here imports torch."""
