@@ -72,6 +72,14 @@ class StreamReport(TypedDict, total=False):
     gpu: GpuTotals | None
 
 
+class Where(TypedDict):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+
 class FindingRow(TypedDict):
     kind: str
     stream: str | None
@@ -80,6 +88,8 @@ class FindingRow(TypedDict):
     seconds: float
     evidence: str
     advice: str
+    where: Where | None
+    module: str | None
 
 
 class RunName(TypedDict):

@@ -10,7 +10,7 @@ from ...text import duration
 from ...traces.digest import Digest
 from ..costs import Cost, costs_of
 from ..ranks import Peers
-from ..report import FindingRow
+from ..report import FindingRow, Where
 from ..streams import Stream
 
 # Less than this is not worth the reader's time.
@@ -34,6 +34,9 @@ class Finding:
     # Sentences that follow the evidence.
     remarks: str = ""
     rank: int | None = None
+    # The line and the module that the time was spent in, if they are known.
+    where: Where | None = None
+    module: str | None = None
     # The part whose time it claims, and in which rows. One part gives one finding.
     cost: Cost | None = None
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
@@ -64,6 +67,8 @@ class Finding:
             seconds=float(self.seconds),
             evidence=f"{self.evidence}{share}.{self.remarks}",
             advice=self.advice,
+            where=self.where,
+            module=self.module,
         )
 
 
