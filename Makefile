@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 BENCHMARKS ?= untraced cycles footprint report finishing quickstart hosts findings ranks page
+ROUNDS ?= 200
+SEED ?= 0
+STOCK_RUNS ?= 0
 
-.PHONY: demo test test-newest test-gpu lint bench constraints
+.PHONY: demo test test-newest test-gpu lint bench soak constraints
 
 demo: .venv/.demo
 	$(BIN)/loopprof train yamls/quickstart.yaml
@@ -33,6 +36,10 @@ lint: .venv/.dev
 bench: export PYTHONPATH := .venv/traceml
 bench: .venv/.dev $(if $(filter hosts,$(BENCHMARKS)),.venv/traceml)
 	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+# Real jobs under random faults. STOCK_RUNS adds runs of a Transformers job with none.
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak --rounds $(ROUNDS) --seed $(SEED) --stock-runs $(STOCK_RUNS)
 
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra composer --group dev --universal \
