@@ -12,18 +12,32 @@ class TraceHandler:
     """Receives markers as they happen. Override what you need.
 
     Under Composer it also gets the events of a `Callback` (`init`, `batch_end`, `close`, ...).
-    A handler that raises is switched off.
+    A handler that raises is switched off. Its methods may be called from several threads.
+
+    Example:
+        >>> class Announce(TraceHandler):
+        ...     def process_chrome_json_trace_file(self, filepath):
+        ...         print("saved", filepath)
+        >>> profiler = Profiler(trace_handlers=[Announce()])
     """
 
     def process_duration_event(
         self, name: str, categories: Sequence[str], is_start: bool, timestamp: Any, wall_clock_time_ns: int
     ) -> None:
-        """A span starts or ends."""
+        """Receives the start or the end of a span.
+
+        Args:
+            name: The marker's name.
+            categories: The marker's categories.
+            is_start: Whether the span starts.
+            timestamp: Where training stands: at least `epoch`, `batch` and `batch_in_epoch`.
+            wall_clock_time_ns: The time, as `time.time_ns()` gives it.
+        """
 
     def process_instant_event(
         self, name: str, categories: Sequence[str], timestamp: Any, wall_clock_time_ns: int
     ) -> None:
-        """A point in time is marked."""
+        """Receives a point in time, with the arguments of `process_duration_event`."""
 
     def process_counter_event(
         self,
@@ -33,39 +47,51 @@ class TraceHandler:
         wall_clock_time_ns: int,
         values: dict[str, float],
     ) -> None:
-        """A counter has new values."""
+        """Receives a counter's new `values`, and the arguments of `process_duration_event`."""
 
     def process_chrome_json_trace_file(self, filepath: Path) -> None:
-        """A cycle's trace is complete. Called on a background thread."""
+        """Receives the path of a cycle's complete trace, on a background thread."""
 
     def run_event(self, event: Any, state: Any, logger: Any) -> None:
+        """Calls the method that is named after one of Composer's events."""
         getattr(self, event.value)(state, logger)
 
     def post_close(self) -> None:
-        """Follows `close`."""
+        """Is called after `close`."""
 
+    def _ignore(self, state: Any, logger: Any) -> None:
+        """Does nothing. Under Composer, override it to act on this event."""
 
-def _ignore_event(self: TraceHandler, state: Any, logger: Any) -> None:
-    """Does nothing; it is there for `super()` calls."""
-
-
-_CALLBACK_HOOKS = """
-    init before_load after_load fit_start iteration_start epoch_start before_dataloader after_dataloader
-    batch_start before_train_batch before_forward after_forward before_loss after_loss before_backward
-    after_backward after_train_batch batch_end batch_checkpoint epoch_end epoch_checkpoint iteration_end
-    iteration_checkpoint fit_end eval_before_all eval_start eval_batch_start eval_before_forward
-    eval_after_forward eval_batch_end eval_end eval_after_all eval_standalone_start eval_standalone_end
-    predict_start predict_batch_start predict_before_forward predict_after_forward predict_batch_end
-    predict_end close
-"""
-for _hook in _CALLBACK_HOOKS.split():
-    setattr(TraceHandler, _hook, _ignore_event)
+    init = before_load = after_load = fit_start = iteration_start = epoch_start = _ignore
+    before_dataloader = after_dataloader = batch_start = before_train_batch = before_forward = _ignore
+    after_forward = before_loss = after_loss = before_backward = after_backward = _ignore
+    after_train_batch = batch_end = batch_checkpoint = epoch_end = epoch_checkpoint = _ignore
+    iteration_end = iteration_checkpoint = fit_end = eval_before_all = eval_start = _ignore
+    eval_batch_start = eval_before_forward = eval_after_forward = eval_batch_end = eval_end = _ignore
+    eval_after_all = eval_standalone_start = eval_standalone_end = predict_start = _ignore
+    predict_batch_start = predict_before_forward = predict_after_forward = predict_batch_end = _ignore
+    predict_end = close = _ignore
 
 
 class JSONTraceHandler(TraceHandler):
     """Also saves each cycle in Composer's format: an array of begin and end events.
 
     It only holds settings. The helper process writes the files, so the loop pays nothing for them.
+
+    Args:
+        folder: A local folder for the files. It takes the placeholders of the Profiler's `folder`.
+        filename: The name of a cycle's file. It takes the placeholders of `torch_prof_filename`.
+        remote_file_name: The name under which Composer's loggers upload that file; None for no upload.
+        merged_trace_filename: The name of one file with all cycles; None for no such file.
+        merged_trace_remote_file_name: The name under which that one is uploaded; None for no upload.
+        overwrite: Whether to replace files that exist. If not, a new file gets `v2-` in front.
+        num_traces_to_keep: How many of the newest files stay on disk; -1 for all.
+
+    Attributes:
+        saved_traces: The timestamp and the paths of each cycle that this rank has saved.
+
+    Example:
+        >>> profiler = Profiler(trace_handlers=[JSONTraceHandler(folder="traces")])
     """
 
     def __init__(
@@ -97,7 +123,7 @@ class JSONTraceHandler(TraceHandler):
 
 
 def is_json_handler(handler: Any) -> bool:
-    """Composer's own JSONTraceHandler counts too: we take its settings and leave its barriers."""
+    """Whether it is our JSONTraceHandler or Composer's, of which we take only the settings."""
     is_composers = type(handler).__module__ == "composer.profiler.json_trace_handler"
     return is_composers or isinstance(handler, JSONTraceHandler)
 

@@ -1,19 +1,19 @@
 """The object that users hold. It checks its arguments and wires the parts."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from .config.block import from_config, from_document
-from .config.document import read_file
-from .handlers import is_json_handler
-from .hosts.attach import attach
-from .hosts.plain import PlainLoop
-from .hosts.seams import Handle
+from .handlers import TraceHandler, is_json_handler
+from .hosts import adapter_class
+from .hosts.base.patching import Handle
+from .hosts.composer.binding import engine_marker, trainer_being_built
+from .hosts.plain import PlainLoop, TimedLoader
 from .record.accounts import PHASE
 from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
@@ -27,8 +27,10 @@ from .settings import (
     checked_handlers,
     checked_schedule,
     gzipped,
+    pickled,
     set_of,
     slowdown_settings,
+    unpickled,
 )
 from .store.names import CYCLE_FIELDS, RUN_FIELDS, Output, check_keep, check_local, check_template, is_url
 from .store.remote import check_url
@@ -40,17 +42,56 @@ T = TypeVar("T")
 class Profiler:
     """Times every step of a training loop, and traces the steps that `schedule` picks.
 
-    profiler = Profiler(schedule=cyclic_schedule(warmup=1, active=4))
-    Trainer(..., profiler=profiler).fit()
-    print(profiler.summary())
+    The positional arguments are those of Composer's Profiler. Each argument is also a key of the YAML block.
+    Folders take the placeholders `{run_name}`, `{rank}`, `{local_rank}`, `{world_size}`,
+    `{local_world_size}` and `{node_rank}`. File names also take `{epoch}`, `{batch}`, `{stream}` and others.
 
-    The positional arguments are those of Composer's Profiler. docs/api.md describes them all.
+    Args:
+        schedule: Says for each step whether it is traced: `cyclic_schedule(...)`,
+            `torch.profiler.schedule(...)` or your own function of the state. By default, steps 1 to 4 of
+            each epoch are traced; after ten such cycles, only while tracing has cost under 1% of the run.
+        trace_handlers: One `TraceHandler` or several, which are told of markers and of saved traces.
+        sys_prof_cpu: Whether to sample the CPU's load.
+        sys_prof_memory: Whether to sample the node's memory and swap.
+        sys_prof_disk: Whether to sample the disks' traffic.
+        sys_prof_net: Whether to sample the network's traffic.
+        sys_prof_stats_thread_interval_seconds: The time between two of those samples.
+        torch_prof_folder: A local folder for the traces. By default each cycle has one inside `folder`.
+        torch_prof_filename: The name of a cycle's trace.
+        torch_prof_remote_file_name: The name under which Composer's loggers upload it; None for no upload.
+        torch_prof_memory_filename: The name of a cycle's memory timeline, ending in `.html`; None for none.
+            It needs stacks, shapes and memory to be recorded.
+        torch_prof_memory_remote_file_name: The name under which that is uploaded; None for no upload.
+        torch_prof_overwrite: Whether to replace files that exist. If not, a new file gets `v2-` in front.
+        torch_prof_use_gzip: Whether to compress the traces.
+        torch_prof_record_shapes: Whether torch.profiler records the shapes of operators' inputs.
+        torch_prof_profile_memory: Whether it records allocations.
+        torch_prof_with_stack: Whether it records Python calls.
+        torch_prof_with_flops: Whether it estimates FLOPs, for which it records shapes too.
+        torch_prof_num_traces_to_keep: How many of the newest traces stay on disk; -1 for all.
+        folder: The run folder, as a path or an fsspec URL.
+        torch_prof: Whether cycles use torch.profiler. By default they do, unless all four of its options
+            above are off. Without it, traces hold phases, callbacks and markers.
+        ranks: The ranks that trace. By default all do. Every rank times its steps.
+        trace_streams: The streams that are traced, such as `["train", "eval"]`. By default it is training,
+            or whatever a call that does not train runs. An empty list turns scheduled tracing off.
+        trace_on_slowdown: Also traces when steps stay this many times slower than usual. A mapping may set
+            `factor`, `steps`, `cooldown_s` and `max_captures`.
+        quiet: Whether to leave out the table that is printed when a call ends.
+
+    Raises:
+        ValueError: If an argument is wrong. After that, no fault of the profiler raises into training.
+
+    Example:
+        >>> profiler = Profiler(schedule=cyclic_schedule(warmup=1, active=4))
+        >>> Trainer(model=model, train_dataloader=loader, max_duration="2ep", profiler=profiler).fit()
+        >>> print(profiler.summary())
     """
 
     def __init__(
         self,
         schedule: Schedule | None = None,
-        trace_handlers: Any = (),
+        trace_handlers: TraceHandler | Sequence[TraceHandler] | None = (),
         sys_prof_cpu: bool = True,
         sys_prof_memory: bool = False,
         sys_prof_disk: bool = False,
@@ -129,25 +170,50 @@ class Profiler:
             slowdown=slowdown_settings(trace_on_slowdown),
             quiet=bool(quiet),
         )
-        self._recorder: Recorder = Recorder(self._settings, ClosingTable(self._settings.quiet))
-        self._plain_loop: PlainLoop = PlainLoop(self._recorder, self)
-        self._markers: dict[str, Marker] = self._recorder.markers
-        self._engine_markers: dict[str, Any] = {}
-        self._composer: Any = None
+        self._recorder: Recorder = Recorder(self._settings, ClosingTable(self._settings))
+        self._plain_loop: PlainLoop = PlainLoop(self, self._recorder)
+        self._markers: dict[str, Marker] = {}
         self.state: Any = None
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Profiler | None":
-        """Reads the file's `profiler:` block; None if that is empty. An override is `profiler.folder=a`."""
+        """Builds a Profiler from the `profiler:` block of a YAML file.
+
+        Args:
+            path: The file. Its other top-level keys are ignored.
+            overrides: Changes to its values, such as `"profiler.folder=runs/a"`.
+
+        Returns:
+            The Profiler, or None if the block is empty.
+
+        Raises:
+            ValueError: If the file is wrong. The message names the key or the line.
+
+        Example:
+            >>> trainer = Trainer(..., profiler=Profiler.from_yaml("job.yaml"))
+        """
+        from .config.block import from_document
+        from .config.document import read_file
+
         return from_document(cls, read_file(path, overrides))
 
     @classmethod
     def from_config(cls, mapping: Mapping[str, Any] | None) -> "Profiler | None":
-        """Takes a `profiler:` block, or a whole job's configuration that has one."""
+        """Builds a Profiler from a mapping, as `from_yaml` does from a file.
+
+        Args:
+            mapping: A `profiler:` block, or a whole job's configuration that has one.
+
+        Example:
+            >>> profiler = Profiler.from_config({"schedule": {"warmup": 1, "active": 2}})
+        """
+        from .config.block import from_config
+
         return from_config(cls, mapping)
 
     @property
     def schedule(self) -> Schedule:
+        """The function that gives each step's action. It can be replaced at any time."""
         return self._settings.schedule
 
     @schedule.setter
@@ -156,6 +222,7 @@ class Profiler:
 
     @property
     def trace_handlers(self) -> list[Any]:
+        """The handlers. A change takes effect at the next call, such as `fit()`."""
         return self._settings.handlers
 
     @trace_handlers.setter
@@ -170,17 +237,25 @@ class Profiler:
         record_instant_on_finish: bool = False,
         categories: Sequence[str] = (),
     ) -> Marker:
-        """The marker of this name. It is timed in every step, and traced in steps with one of `actions`."""
+        """Returns the marker of this name, which times a piece of your code in every step.
+
+        Args:
+            name: Its row in the report. The name of a phase, such as `"forward"`, marks that phase.
+            actions: The steps in which it also goes into the trace and to the handlers.
+            record_instant_on_start: Whether each start also marks a point in time.
+            record_instant_on_finish: The same for each finish.
+            categories: Labels for the trace and the handlers.
+
+        Example:
+            >>> with profiler.marker("augment"):
+            ...     batch = augment(batch)
+        """
         if is_dynamo_compiling():
             return CompiledMarker()
-        if (marker := self._engine_markers.get(name)) is not None:
-            return marker
         marker = self._markers.get(name)
-        if marker is None and self._composer:
-            engines = self._composer.marker(name, actions, sys._getframe(1))
-            if engines is not None:
-                return engines
         if marker is None:
+            if (engines := engine_marker(name, actions)) is not None:
+                return engines
             account = PHASE.get(name) or self._recorder.accounts.get("marker", name)
             marker = Marker(
                 self._recorder, account, actions, record_instant_on_start, record_instant_on_finish
@@ -191,33 +266,80 @@ class Profiler:
         return marker
 
     def summary(self) -> Summary:
-        """This rank's results so far. Print it, or take `to_dict()`."""
+        """Returns this rank's results so far.
+
+        Example:
+            >>> print(profiler.summary())
+        """
         return summary_so_far(self._recorder)
 
     def attach(
         self, host: Any, stream: str | None = None, *, model: Any = None, optimizer: Any = None
     ) -> Handle:
-        """Profiles a trainer, or times the phases of a model or an optimizer, until `remove()` is called.
+        """Profiles a trainer, or times the phases of a plain loop's model and optimizer.
 
-        `model` and `optimizer` are for hosts that do not know their own, such as an Ignite engine.
+        Args:
+            host: A trainer of Composer, Lightning, Transformers, Ignite, fastai or emloop; or a model or an
+                optimizer.
+            stream: The name under which a trainer's steps are reported, in place of `"train"`.
+            model: The model, for a host that does not know its own, such as an Ignite engine.
+            optimizer: The optimizer, likewise.
+
+        Returns:
+            A handle whose `remove()` leaves the host as it was. It is also a context manager.
+
+        Raises:
+            ValueError: If the host cannot be profiled.
+
+        Example:
+            >>> profiler.attach(trainer)
+            >>> trainer.train()
         """
-        return attach(self._recorder, self, host, stream, model, optimizer)
+        if adapter := adapter_class(host):
+            return adapter(self, self._recorder, host).attach(stream, model, optimizer)
+        return self._plain_loop.attach(host, stream, model, optimizer)
 
     def iterate(self, loader: Iterable[T], stream: str = "train") -> Iterator[T]:
-        """One epoch of a plain loop, inside `with profiler:`. Each batch is a step."""
-        return self._plain_loop.iterate(loader, stream)
+        """Wraps the loader of a plain loop. Each batch is a step, and each `for` over it an epoch.
+
+        Args:
+            loader: Any iterable. What is returned has its length and its attributes.
+            stream: The name under which the steps are reported.
+
+        Example:
+            >>> with profiler:
+            ...     for batch in profiler.iterate(loader):
+            ...         train_step(batch)
+        """
+        return TimedLoader(self._plain_loop, loader, stream)
+
+    def step(self, stream: str = "train") -> AbstractContextManager[None]:
+        """Returns a context manager for one step of a loop that has no loader to wrap.
+
+        Args:
+            stream: The name under which the steps are reported.
+
+        Example:
+            >>> with profiler:
+            ...     for _ in range(1000):
+            ...         with profiler.step():
+            ...             train_step(get_batch())
+        """
+        return self._plain_loop.step(stream)
 
     def __enter__(self) -> "Profiler":
-        self._plain_loop.__enter__()
+        """Begins to record a plain loop. At the block's end, its files are complete."""
+        self._plain_loop.enter_block()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._plain_loop.__exit__(*exception)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._plain_loop.exit_block(error)
 
     # What Composer's Trainer and schedule use.
 
     @property
     def remote_filenames(self) -> list[str]:
+        """The URLs among the remote file names, for which Composer sets up uploaders."""
         names = [output.remote_name for output in self._settings.outputs]
         for handler in filter(is_json_handler, self.trace_handlers):
             names += [handler.remote_file_name, handler.merged_trace_remote_file_name]
@@ -226,20 +348,13 @@ class Profiler:
     @property
     def resumption_batch_idx(self) -> int:
         """Where this epoch was resumed; 0 in any other epoch."""
-        return self._recorder.call.current.first_batch if self._recorder.call else 0
+        return self._recorder.first_batch
 
     def bind_to_state(self, state: Any) -> None:
-        from .hosts.composer import Binding
-
-        # The State does not lead to the Trainer, which is in the middle of its constructor.
-        frame: Any = sys._getframe(1)
-        while frame and not (
-            hasattr(owner := frame.f_locals.get("self"), "fit") and owner.__dict__.get("state") is state
-        ):
-            frame = frame.f_back
+        """Joins the Composer Trainer whose constructor calls this."""
         self.state = state
-        if frame:
-            self._composer = Binding(self._recorder, owner, self._engine_markers)
+        if trainer := trainer_being_built(state):
+            adapter_class(trainer)(self, self._recorder, trainer).join_while_built()
         else:
             self._recorder.faults.warn(
                 "binding", "nothing is timed: pass the profiler as Trainer(profiler=...)."
@@ -260,4 +375,16 @@ class Profiler:
         return self  # a Composer model leads here through its logger, and algorithms copy models
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Profiler, ()  # in another process it is attached to nothing, so its markers do nothing
+        # A copy is attached to nothing. What cannot be pickled stays behind, and is no error.
+        parts = [pickled(part, self) for part in (self.schedule, *self.trace_handlers)]
+        return Profiler, (), (replace(self._settings, schedule=DEFAULT_SCHEDULE, handlers=[]), parts)
+
+    def __setstate__(self, state: tuple[Settings, list[bytes]]) -> None:
+        settings, (schedule, *handlers) = self._settings, state[1]
+        vars(settings).update(vars(state[0]))
+        settings.schedule = unpickled(schedule, self) or DEFAULT_SCHEDULE
+        settings.handlers = [handler for content in handlers if (handler := unpickled(content, self))]
+        if settings.schedule is DEFAULT_SCHEDULE and schedule != pickled(DEFAULT_SCHEDULE, self):
+            settings.lost += ("schedule",)
+        if len(settings.handlers) < len(handlers):
+            settings.lost += ("trace_handlers",)

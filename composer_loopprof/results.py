@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .faults import print_harmlessly
 from .record.recorder import Ending, Recorder
+from .settings import Settings
 from .store.names import TRACES
 from .summary import Summary, failed, summarize
 from .views.closing import closing_words
@@ -25,8 +26,8 @@ def summary_so_far(recorder: Recorder) -> Summary:
 class ClosingTable:
     """Prints where a call's time went."""
 
-    def __init__(self, is_quiet: bool) -> None:
-        self._is_quiet = is_quiet
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._attempt_name = ""
         self._tables = self._rows_before = 0
 
@@ -37,7 +38,7 @@ class ClosingTable:
         is_long = sum(map(sum, call.totals.values())) >= _LONG_CALL_NS
         is_news = is_long or ending.rows > 3 * self._rows_before
         self._rows_before = ending.rows
-        if self._is_quiet or (not is_news and self._tables >= _TABLES_OF_SHORT_CALLS):
+        if self._settings.quiet or (not is_news and self._tables >= _TABLES_OF_SHORT_CALLS):
             return
         self._tables += 1
         is_small = ending.rows <= _MOST_ROWS_READ and not attempt.header.resumed

@@ -9,7 +9,14 @@ from typing import Any
 
 
 class ProfilerAction(Enum):
-    """What happens to one batch. Every batch is timed, whatever its action."""
+    """What a schedule decides for one step. Every step is timed, whatever its action.
+
+    Attributes:
+        SKIP: The step is only timed.
+        WARMUP: It runs under torch.profiler, and is left out of the trace.
+        ACTIVE: It is in the trace.
+        ACTIVE_AND_SAVE: It is the trace's last step.
+    """
 
     SKIP = "skip"
     WARMUP = "warmup"
@@ -27,51 +34,102 @@ Schedule = Callable[[Any], ProfilerAction]
 
 
 @dataclass(frozen=True)
-class CyclicSchedule:
+class Cycles:
+    """The shape of a schedule that repeats. `cyclic_schedule` describes the numbers."""
+
     skip_first: int
     wait: int
     warmup: int
     active: int
     repeat: int
+    skip_first_wait: int = 0
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, least = getattr(self, field.name), int(field.name == "active")
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+            value = getattr(self, field.name)
+            least = 1 if field.name == "active" else 0
+            is_flag = field.name == "skip_first_wait"
+            if not isinstance(value, Integral) or value < least or (isinstance(value, bool) and not is_flag):
                 raise ValueError(f"{field.name} must be an integer of at least {least}, not {value!r}")
+
+    @property
+    def steps_before_trace(self) -> int:
+        return self.skip_first + (0 if self.skip_first_wait else self.wait) + self.warmup
+
+    def action_at(self, step: int) -> ProfilerAction:
+        length = self.wait + self.warmup + self.active
+        since_first_warmup = step - self.steps_before_trace + self.warmup
+        cycle, position = divmod(since_first_warmup, length)
+        if cycle < 0 or 0 < self.repeat <= cycle or position >= self.warmup + self.active:
+            return SKIP
+        if position < self.warmup:
+            return WARMUP
+        return ACTIVE_AND_SAVE if position == self.warmup + self.active - 1 else ACTIVE
+
+
+class CyclicSchedule(Cycles):
+    """Starts anew in every epoch, as Composer's does."""
 
     def __call__(self, state: Any) -> ProfilerAction:
         batch = int(state.timestamp.batch_in_epoch)
         resumed_at = getattr(getattr(state, "profiler", None), "resumption_batch_idx", 0)
-        length = self.wait + self.warmup + self.active
-        cycle, position = divmod(batch - resumed_at - self.skip_first, length)
-        if cycle < 0 or 0 < self.repeat <= cycle or position < self.wait:
-            return SKIP
-        if position < self.wait + self.warmup:
-            return WARMUP
-        ends_epoch = state.dataloader_len is not None and batch == int(state.dataloader_len) - 1
-        return ACTIVE_AND_SAVE if position == length - 1 or ends_epoch else ACTIVE
+        action = self.action_at(batch - resumed_at)
+        if action is ACTIVE and state.dataloader_len is not None and batch == int(state.dataloader_len) - 1:
+            return ACTIVE_AND_SAVE
+        return action
+
+
+class TorchSchedule(Cycles):
+    """Stands for a `torch.profiler.schedule`. It is called with the number of steps that a stream has had."""
+
+    def __call__(self, step: int) -> ProfilerAction:
+        return self.action_at(step)
 
 
 def cyclic_schedule(
-    skip_first: int = 0, wait: int = 0, warmup: int = 1, active: int = 4, repeat: int = 1
+    skip_first: int = 0,
+    wait: int = 0,
+    warmup: int = 1,
+    active: int = 4,
+    repeat: int = 1,
+    skip_first_wait: int = 0,
 ) -> Schedule:
-    """In every epoch, skip `skip_first` batches, then run `repeat` cycles (0: until the epoch ends).
+    """Returns a schedule that traces a few steps of every epoch.
 
-    A cycle skips `wait` batches, warms up for `warmup` and records `active` into one trace.
+    Args:
+        skip_first: The steps to skip at the start of each epoch.
+        wait: The steps to skip at the start of each cycle.
+        warmup: The steps of a cycle that run under torch.profiler and are left out of the trace.
+        active: The steps of a cycle that go into its trace.
+        repeat: The cycles in each epoch. With 0, they go on until the epoch ends.
+        skip_first_wait: If not 0, an epoch's first cycle does not wait.
+
+    Raises:
+        ValueError: If a number is negative or no integer, or if `active` is 0.
+
+    Example:
+        >>> profiler = Profiler(schedule=cyclic_schedule(skip_first=10, warmup=1, active=4))
     """
-    return CyclicSchedule(skip_first, wait, warmup, active, repeat)
+    return CyclicSchedule(skip_first, wait, warmup, active, repeat, skip_first_wait)
 
 
 class DefaultSchedule(CyclicSchedule):
     """The schedule of a Profiler that is given none. Unlike any other, it is held to a budget."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CyclicSchedule) and vars(self) == vars(other)
+
+    __hash__ = CyclicSchedule.__hash__
+
+    def __reduce__(self) -> str:
+        return "DEFAULT_SCHEDULE"
 
 
 DEFAULT_SCHEDULE = DefaultSchedule(skip_first=0, wait=0, warmup=1, active=4, repeat=1)
 
 
 def as_cyclic(schedule: Schedule) -> CyclicSchedule | None:
-    """The numbers of a cyclic schedule, ours or Composer's. They tell a short cycle from a whole one."""
+    """Returns the numbers of a schedule that starts anew in every epoch, ours or Composer's."""
     if getattr(schedule, "__module__", None) == "composer.profiler.profiler_schedule":
         return CyclicSchedule(**inspect.getclosurevars(schedule).nonlocals)
     return schedule if isinstance(schedule, CyclicSchedule) else None

@@ -1,11 +1,15 @@
 """The Profiler's arguments, checked and grouped."""
 
+import inspect
+import io
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from .schedule import Schedule
+from .faults import ignoring
+from .schedule import Schedule, TorchSchedule
 from .store.names import Output
 from .text import suggestion
 
@@ -73,6 +77,8 @@ class Settings:
     outputs: tuple[Output, ...]
     slowdown: SlowdownSettings | None
     quiet: bool
+    # The arguments that did not survive pickling, if this Profiler is a copy.
+    lost: tuple[str, ...] = ()
 
 
 def gzipped(name: str) -> str:
@@ -84,6 +90,13 @@ def checked_schedule(schedule: Any) -> Schedule:
         raise ValueError(
             f"schedule must be a function of the state, such as cyclic_schedule(), not {schedule!r}"
         )
+    if inspect.isfunction(schedule) and schedule.__module__ == "torch.profiler.profiler":
+        try:
+            return TorchSchedule(**inspect.getclosurevars(schedule).nonlocals)
+        except TypeError:
+            raise ValueError(
+                "schedule is of a kind that this version does not know; use cyclic_schedule()"
+            ) from None
     return schedule
 
 
@@ -109,6 +122,36 @@ def set_of(argument: str, values: Any, kind: type, described: str) -> frozenset[
     if values is None:
         return None
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    if not all(isinstance(v, kind) and not isinstance(v, bool) and (kind is str or v >= 0) for v in listed):  # type: ignore[operator]
-        raise ValueError(f"{argument} must be a list of {described}, not {values!r}")
+    for value in listed:
+        if (
+            not isinstance(value, kind)
+            or isinstance(value, bool)
+            or (isinstance(value, Integral) and value < 0)
+        ):
+            raise ValueError(f"{argument} must be a list of {described}, not {values!r}")
     return frozenset(listed)
+
+
+def pickled(value: Any, profiler: object) -> bytes:
+    """Pickles one argument of a Profiler, which may refer back to it. What cannot be pickled is empty."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> str | None:
+            return "profiler" if part is profiler else None
+
+    with ignoring(Exception):  # a lambda, an open file, or anything that the user's own code raises
+        Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+    return b""
+
+
+def unpickled(content: bytes, profiler: object) -> Any:
+    """Loads what `pickled` made, for the Profiler's copy. It is None if that fails."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> object:
+            return profiler
+
+    with ignoring(Exception):
+        return Unpickler(io.BytesIO(content)).load()
+    return None

@@ -81,7 +81,11 @@ class Peers:
     def lateness(self) -> dict[str, np.ndarray]:
         """By phase, the seconds by which each rank's own work took longer than the middle rank's."""
         # Composer's collectives are all between its events. Without a timed backward, DDP's are in `other`.
-        other_waits = self.stream.record.header.host == "composer" or not self.seconds["backward"].any()
+        header = self.stream.record.header
+        is_declared = (
+            header.collectives_in_other or header.host == "composer"
+        )  # older folders have only the name
+        other_waits = is_declared or not self.seconds["backward"].any()
         set_aside = {"backward": True, "other": other_waits, "data": self.stream.loader.get("dispatched")}
         lateness, so_far = {}, np.zeros(self.is_present.shape, np.float32)
         for phase, seconds in self.seconds.items():

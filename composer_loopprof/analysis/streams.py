@@ -81,6 +81,21 @@ class Stream:
         first, last = rows.searchsorted(np.array([position, position + 1], rows.dtype))
         return self.record.calls[first:last]
 
+    def entries(self, table: str) -> tuple[np.ndarray, np.ndarray]:
+        """Gives this stream's entries of a table with a `row` column, and their rows among the stream's."""
+        entries = self.record.tables[table]
+        entries = entries[entries["row"] < len(self._is_mine)]  # a kill may come between the two
+        entries = entries[self._is_mine[entries["row"]]]
+        return np.searchsorted(self.positions, entries["row"]), entries
+
+    def quantity(self, name: str) -> np.ndarray | None:
+        """Gives how much of a quantity, such as "samples", each row has. None if it was never counted."""
+        if name not in self.record.quantity_names:
+            return None
+        rows, entries = self.entries("quantities")
+        chosen = entries["quantity"] == self.record.quantity_names.index(name)
+        return np.bincount(rows[chosen], entries["value"][chosen], len(self.rows)) if chosen.any() else None
+
     def per_row(self, calls: Calls) -> np.ndarray:
         return np.bincount(calls.row, calls.seconds, len(self.rows))
 
@@ -91,10 +106,8 @@ class Stream:
     @cached_property
     def device(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows that have device times, and those times by phase."""
-        table = self.record.device
-        table = table[table["row"] < len(self._is_mine)]
-        table = table[self._is_mine[table["row"]]]
-        return np.searchsorted(self.positions, table["row"]), table["phases"]
+        rows, entries = self.entries("device")
+        return rows, entries["phases"]
 
     @cached_property
     def _is_paced_by_device(self) -> bool:

@@ -10,8 +10,8 @@ import tempfile
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
+from ..hosts.auto import VARIABLE
 from .common import BadInput, users_input
-from .watch import VARIABLE
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from fastai.callback import core
 
 from ..record.accounts import PHASE, Account
-from .adapter import Adapter
-from .callbacks import Dispatch, StandIn, is_a, is_own
+from .base.adapter import Adapter
+from .base.callbacks import Dispatch, StandIn, is_a, is_own
+from .base.patching import argument
+from .base.workload import Workload
 
 # Callbacks raise these to steer the loop.
 _NORMAL_FLOW = tuple(getattr(core, f"Cancel{part}Exception") for part in ("Train", "Valid", "Epoch", "Fit"))
@@ -23,7 +26,7 @@ _PHASE_AFTER = {
 class Fastai(Adapter):
     NAME = "fastai"
     CALLS = ("fit", "validate", "get_preds", "predict")
-    SEAMS = (
+    REQUIRES = (
         "_call_one",
         "_do_epoch_train",
         "_do_epoch_validate",
@@ -33,76 +36,85 @@ class Fastai(Adapter):
         "cbs.sorted",
     )
 
-    def hook(self, method: str) -> None:
+    def hook(self, method: str, kwargs: dict[str, Any]) -> None:
         if method == "predict":  # one item, often served in a loop: a recording would cost more than the call
             return
-        learner, recorder = self.host, self.driver.recorder
-        self._callbacks = _Callbacks(recorder, learner, "cbs", _Unsorted)
+        learner = self.host
+        self._callbacks = _Callbacks(self.recorder, learner, "cbs", _Unsorted)
         self._after = {event: PHASE[phase] for event, phase in _PHASE_AFTER.items()}
-        self._after["after_step"] = recorder.accounts.get("marker", "zero_grad", phase="optimizer")
+        self._after["after_step"] = self.accounts.get("marker", "zero_grad", phase="optimizer")
         self._train, self._train_steps = self.stream or "train", 0
         self._awaits_update = False
         self.start(self._train if method == "fit" else None)
-        self.shadow(learner, "_call_one", self._call_one)
-        self.shadow(learner, "_do_epoch_train", self._train_epoch)
-        self.shadow(learner, "_do_epoch_validate", self._validation)
-        self.shadow(learner, "all_batches", self._all_batches)
-        self.shadow(learner, "one_batch", self._one_batch)
-        self.time(learner, "_set_device", "to_device")
+        self.patch(learner, "_call_one", self._call_one)
+        self.patch(learner, "_do_epoch_train", self._train_epoch)
+        self.patch(learner, "_do_epoch_validate", self._validation)
+        self.patch(learner, "all_batches", self._all_batches)
+        self.patch(learner, "one_batch", self._one_batch)
+        self.time(learner, "_set_device", PHASE["to_device"])
 
-    def _call_one(self, dispatch: Callable[..., Any], event_name: str) -> None:
+    def workload(self) -> Workload:
+        # The model is moved only once the fit has begun, to where the loaders put their batches.
+        device = getattr(self.host.dls, "device", None)
+        return Workload(self.host.model, self.host.opt, None if device is None else torch.device(device))
+
+    def _call_one(self, dispatch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not self.is_recording:
-            return dispatch(event_name)
-        if (lap := self.lap) is None:
-            return self._callbacks.run(event_name, dispatch, (event_name,), {})
-        if is_loops := not lap.events_running:
-            lap.switch(None)
-            if event_name in ("before_step", "after_step"):  # GradientAccumulation cancels in between
-                self._awaits_update = event_name == "before_step"
-        lap.events_running += 1
+            return dispatch(*args, **kwargs)
+        event = argument(args, kwargs, 0, "event_name")
+        is_the_loops = self.pass_ is not None and not self.events_running
+        if is_the_loops:
+            self.switch(None)
+            if event in ("before_step", "after_step"):  # GradientAccumulation cancels in between
+                self._awaits_update = event == "before_step"
+        self.events_running += 1
         try:
-            self._callbacks.run(event_name, dispatch, (event_name,), {})
+            self._callbacks.run(event, dispatch, args, kwargs)
         finally:
-            lap.events_running -= 1
-        if is_loops:
-            lap.switch(self._after.get(event_name))
+            self.events_running -= 1
+        if is_the_loops:
+            self.switch(self._after.get(event))
 
     def _train_epoch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         learner = self.host
-        with self.inner_laps(*_NORMAL_FLOW):
-            self.open_lap(self._train, learner.dls.train, epoch=learner.epoch, first_step=self._train_steps)
-            lap = self.lap
+        with self.inner_passes(*_NORMAL_FLOW):
+            self.open_pass(self._train, learner.dls.train, epoch=learner.epoch, first_step=self._train_steps)
+            pass_ = self.pass_
             try:
                 return run(*args, **kwargs)
             finally:
-                self._train_steps += lap.stream.steps if lap else 0
+                self._train_steps += pass_.steps if pass_ else 0
 
-    def _validation(self, run: Callable[..., Any], /, ds_idx: int = 1, dl: Any = None) -> Any:
-        with self.inner_laps(*_NORMAL_FLOW):
-            name = "predict" if self.methods[-1] == "get_preds" else "valid"
-            self.open_lap(name, self.host.dls[ds_idx] if dl is None else dl)
-            return run(ds_idx, dl)
+    def _validation(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.inner_passes(*_NORMAL_FLOW):
+            with self.guard():
+                loader = argument(args, kwargs, 1, "dl")
+                if loader is None:
+                    loader = self.host.dls[argument(args, kwargs, 0, "ds_idx", 1)]
+                self.open_pass("predict" if self.methods[-1] == "get_preds" else "valid", loader)
+            return run(*args, **kwargs)
 
-    def _all_batches(self, run: Callable[[], Any]) -> Any:
-        if (lap := self.lap) is None or lap.events_running:
-            return run()
-        lap.begin_fetch()
-        result = run()
-        lap.end_batches()
+    def _all_batches(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.events_running:
+            return run(*args, **kwargs)
+        self.begin_fetch()
+        result = run(*args, **kwargs)
+        self.end_batches()
         return result
 
-    def _one_batch(self, run: Callable[..., Any], i: int, b: Any) -> Any:
-        if (lap := self.lap) is None or lap.events_running:
-            return run(i, b)
-        lap.begin_step()
+    def _one_batch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.pass_ is None or self.events_running:
+            return run(*args, **kwargs)
+        self.begin_step()
+        self.got_batch(argument(args, kwargs, 1, "b"))
         self._awaits_update = False
         try:
-            result = run(i, b)
+            result = run(*args, **kwargs)
         except _NORMAL_FLOW:
-            lap.end_batch()
+            self.end_batch()
             raise
-        lap.end_batch(self._awaits_update)
-        lap.begin_fetch(is_last=i + 1 == self.host.n_iter)
+        self.end_batch(self._awaits_update)
+        self.begin_fetch(is_last=argument(args, kwargs, 0, "i") == self.host.n_iter - 1)
         return result
 
 

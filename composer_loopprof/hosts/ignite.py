@@ -8,15 +8,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
-from threading import get_ident
 from typing import Any
 
 from ..record.accounts import Account
 from ..record.recorder import Recorder
-from .adapter import Adapter
-from .callbacks import Dispatch, Names, StandIn, is_a
-from .driver import DATA
-from .seams import timed
+from .base.adapter import DATA, Adapter
+from .base.callbacks import Dispatch, Names, StandIn, is_a
+from .base.patching import timed
 
 # Ignite calls iter() or next() on the loader once the handlers of these are done.
 _BEFORE_DATA = {"EPOCH_STARTED", "GET_BATCH_STARTED", "DATALOADER_STOP_ITERATION", "TERMINATE_SINGLE_EPOCH"}
@@ -31,41 +29,42 @@ class Ignite(Adapter):
     NAME = "Ignite"
     TAKES_MODEL = True
     CALLS = ("run",)
-    SEAMS = ("_fire_event", "_process_function", "_event_handlers", "_handler_wrapper", "state.iteration")
+    REQUIRES = ("_fire_event", "_process_function", "_event_handlers", "_handler_wrapper", "state.iteration")
 
-    def hook(self, method: str) -> None:
+    def hook(self, method: str, kwargs: dict[str, Any]) -> None:
         _engines.add(self)
         self.stream = self.stream or self._free_name()
         self._is_started = False
-        self._handlers = _Handlers(self.driver.recorder, self.host)
-        self._processing = self.driver.recorder.accounts.get("marker", "process_function")
-        self.shadow(self.host, "_fire_event", self._fire)
-        self.shadow(self.host, "_process_function", self._process)
+        self._handlers = _Handlers(self.recorder, self.host)
+        self._processing = self.profiler.marker("process_function")
+        self.patch(self.host, "_fire_event", self._fire)
+        self.patch(self.host, "_process_function", self._process)
 
     def _free_name(self) -> str:
         function = getattr(self.host._process_function, "__name__", "")
-        call = self.driver.recorder.call
+        call = self.recorder.call
         is_nested = call is not None and len(call.passes) > 1
         if not is_nested and not re.search("eval|valid|infer|predict", function):
             return "train"
-        taken = {other.stream for other in list(_engines) if other.driver is self.driver}
+        taken = {other.stream for other in list(_engines) if other.profiler is self.profiler}
         return next(name for n in count(1) if (name := "eval" if n == 1 else f"eval#{n}") not in taken)
 
     def _start(self, first_event: str) -> None:
         """Only now has `run()` decided whether to resume. After an interrupt, any event may come first."""
         self._is_started, self._has_epoch = True, first_event not in ("STARTED", "EPOCH_STARTED")
-        with self.faults.guard("hooking into Ignite"):
+        with self.guard():
             state = self.host.state
-            self.start(self.stream, resumed=state.iteration > 0)
-            done = state.iteration - (first_event == "ITERATION_STARTED")
-            self._open(state.epoch - (first_event != "STARTED"), done, done % (state.epoch_length or 1))
+            self.start(self.stream, resumed=state.iteration > 0, first_step=int(state.iteration))
+            done = state.iteration - 1 if first_event == "ITERATION_STARTED" else state.iteration
+            epoch = state.epoch if first_event == "STARTED" else state.epoch - 1
+            self._open(epoch, done, done % (state.epoch_length or 1))
             self._expect_handlers()
             self.stack.callback(self._expect_handlers)
 
     def _open(self, epoch: int, first_step: int, first_batch: int = 0) -> None:
         state = self.host.state
         place = {"epoch": epoch, "first_step": first_step, "first_batch": first_batch}
-        self.open_lap(str(self.stream), state.dataloader, length=state.epoch_length, **place)
+        self.open_pass(str(self.stream), state.dataloader, length=state.epoch_length, **place)
 
     def _expect_handlers(self) -> None:
         with self.faults.guard("listing the handlers"):
@@ -77,59 +76,52 @@ class Ignite(Adapter):
         name = getattr(event_name, "_name_", event_name)
         if not self._is_started:
             self._start(name)
-        lap = self.lap
-        if lap is None or self.timeline.thread != get_ident():
+        if self.pass_ is None or not self.is_recording:
             return fire(event_name, *args, **kwargs)
-        if is_loops := not lap.events_running:
-            if name not in _IN_A_STEP:
-                lap = self._between_steps(name) or lap
-            elif lap.stream.step is None or name == "GET_BATCH_COMPLETED":
-                lap.begin_step()
-        # Never indexed: a key for EXCEPTION_RAISED swallows errors.
-        if self.host._event_handlers.get(event_name):
-            lap.events_running += 1
-            try:
+        is_the_loops = not self.events_running
+        if is_the_loops and name not in _IN_A_STEP:
+            self._between_steps(name)
+        elif is_the_loops and (self.pass_.step is None or name == "GET_BATCH_COMPLETED"):
+            self.begin_step()
+        self.events_running += 1
+        try:
+            # Never indexed: a key for EXCEPTION_RAISED swallows errors.
+            if self.host._event_handlers.get(event_name):
                 self._handlers.run(name, fire, (event_name, *args), kwargs)
-            finally:
-                lap.events_running -= 1
-        elif args or kwargs:
-            fire(event_name, *args, **kwargs)
-        else:  # most events, and a plain call costs half as much
-            fire(event_name)
-        if is_loops:
-            if name == "ITERATION_COMPLETED":
-                lap.call.end_step(lap.stream)
-            elif name in _BEFORE_DATA:
-                lap.switch(DATA)
+            else:
+                fire(event_name, *args, **kwargs)
+        finally:
+            self.events_running -= 1
+        if is_the_loops and name == "ITERATION_COMPLETED":
+            self.end_batch()
+        elif is_the_loops and name in _BEFORE_DATA:
+            self.switch(DATA)
 
-    def _between_steps(self, name: str) -> Any:
-        assert self.lap
-        self.lap.switch(None)
+    def _between_steps(self, name: str) -> None:
+        self.switch(None)
         if name in _CUT_SHORT:
-            self.lap.cut_short()
+            self.cut_step_short()
         elif name in _AFTER_BATCHES:
-            self.lap.end_batches()  # the last fetch from a loader of unknown length is still open
+            self.end_batches()  # the last fetch from a loader of unknown length is still open
         if name == "EPOCH_STARTED":
             if self._has_epoch:  # the first epoch shares its pass with the handlers of STARTED
                 self._open(self.host.state.epoch - 1, self.host.state.iteration)
             self._has_epoch = True
-        return self.lap
 
     def _process(self, process: Callable[..., Any], engine: Any, batch: Any) -> Any:
         if not self._is_started:
             self._start("ITERATION_STARTED")
-        lap = self.lap
-        if lap is None or self.timeline.thread != get_ident():
+        if self.pass_ is None or not self.is_recording:
             return process(engine, batch)
-        if lap.stream.step is None:
-            lap.begin_step()
-        lap.events_running += 1
-        span = self.timeline.enter(self._processing)
+        if self.pass_.step is None:
+            self.begin_step()
+        self.got_batch(batch)
+        self.events_running += 1
         try:
-            return process(engine, batch)
+            with self._processing:
+                return process(engine, batch)
         finally:
-            lap.leave_whole(span)
-            lap.events_running -= 1
+            self.events_running -= 1
 
 
 class _ByEvent(StandIn):

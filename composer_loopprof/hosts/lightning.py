@@ -5,15 +5,17 @@ Its loops give the steps. What happens in them comes from the actions that it re
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from itertools import cycle
 from threading import get_ident
 from typing import Any
 
 from ..record.accounts import PHASE, Account
 from ..record.timeline import Span, Timeline
-from .adapter import Adapter
-from .callbacks import Names, is_a, is_own
+from .base.adapter import DATA, Adapter
+from .base.callbacks import Names, is_a, is_own
+from .base.patching import argument
+from .base.workload import Workload
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _BASES = ("Callback", "ModelHooks", "DataHooks", "CheckpointHooks", "LightningModule", "LightningDataModule")
@@ -27,13 +29,14 @@ _PHASES = {
     "save_checkpoint": "checkpoint",
 }
 _COVERED = ("run_training_epoch", "run_training_batch", "transfer_batch_to_device")
+_NOT_TIMED: Any = nullcontext()
 _STREAMS = {"validate": "val", "sanity_check": "sanity_check", "test": "test", "predict": "predict"}
 
 
 class Lightning(Adapter):
     NAME = "Lightning"
     CALLS = ("_run",)  # inside the launcher, and so in the process that trains
-    SEAMS = (
+    REQUIRES = (
         "profiler.profile",
         "strategy.setup",
         "strategy.backward",
@@ -50,60 +53,74 @@ class Lightning(Adapter):
         "_logger_connector.on_epoch_end",
     )
 
-    def attach(self, stack: ExitStack) -> None:
+    def check(self) -> None:
         if getattr(self.host.strategy.launcher, "_start_method", "fork") != "fork":
             raise ValueError(
                 "a spawn strategy trains on copies of the Trainer that have no profiler; use strategy='ddp'"
             )
-        super().attach(stack)
 
-    def hook(self, method: str) -> None:
-        self.shadow(self.host.strategy, "setup", self._set_up)
+    def workload(self) -> Workload:
+        trainer = self.host
+        return Workload(
+            trainer.lightning_module, next(iter(trainer.optimizers), None), trainer.strategy.root_device
+        )
+
+    def hook(self, method: str, kwargs: dict[str, Any]) -> None:
+        self.patch(self.host.strategy, "setup", self._set_up)
 
     def _set_up(self, set_up: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only after this are the rank and the device known."""
         result = set_up(*args, **kwargs)
         trainer, is_fit = self.host, self.host.state.fn == "fit"
         if self.call is None:
-            with self.faults.guard("hooking into Lightning"):
-                name, resumed = (self.stream or "train", bool(trainer.ckpt_path)) if is_fit else (None, False)
-                self.start(name, resumed=resumed, device=trainer.strategy.root_device)
+            with self.guard():
+                if is_fit and trainer.ckpt_path:  # the loops' progress is restored only later
+                    self.start(self.stream or "train", resumed=True)
+                else:
+                    self.start(self.stream or "train" if is_fit else None)
                 self._hook_loops()
                 self._hook_actions()
         return result
 
     def _hook_loops(self) -> None:
         trainer, fit_loop = self.host, self.host.fit_loop
-        self.time(fit_loop, "setup_data", "data")
-        self.time(fit_loop.epoch_loop, "on_run_start", "data")  # both start the loader's workers
+        self.time(fit_loop, "setup_data", PHASE["data"])
+        self.time(fit_loop.epoch_loop, "on_run_start", PHASE["data"])  # both start the loader's workers
         for computes_and_syncs in ("update_eval_epoch_metrics", "on_epoch_end"):
-            self.time(trainer._logger_connector, computes_and_syncs, "metrics")
-        self.shadow(fit_loop, "advance", self._epoch)
-        self.shadow(fit_loop.epoch_loop, "advance", self._batch)
-        self.shadow(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
+            self.time(trainer._logger_connector, computes_and_syncs, PHASE["metrics"])
+        self.patch(fit_loop, "advance", self._epoch)
+        self.patch(fit_loop.epoch_loop, "advance", self._batch)
+        self.patch(fit_loop.epoch_loop, "on_advance_end", self._after_batch)
         for loop in (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             self._hook_evaluation(loop, "_evaluation_step")
         self._hook_evaluation(trainer.predict_loop, "_predict_step")
 
     def _hook_evaluation(self, loop: Any, step: str) -> None:
-        self.shadow(loop, "reset", self._reset, loop)
-        self.shadow(loop, "run", self._evaluation)
-        self.shadow(loop, "on_run_start", self._evaluation_starts)
-        self.shadow(loop, step, self._evaluation_step, loop)
-        self.shadow(loop, "on_run_end", self._evaluation_ends)
+        self.patch(loop, "reset", self._reset, loop)
+        self.patch(loop, "run", self._evaluation)
+        self.patch(loop, "on_run_start", self._evaluation_starts)
+        self.patch(loop, step, self._evaluation_step, loop)
+        self.patch(loop, "on_run_end", self._evaluation_ends)
 
     def _hook_actions(self) -> None:
         trainer, theirs = self.host, self.host.profiler
         self._actions = _Actions(self)
-        self.shadow(theirs, "start", self._start_action)
-        self.shadow(theirs, "stop", self._stop_action)
+        self.patch(theirs, "start", self._start_action)
+        self.patch(theirs, "stop", self._stop_action)
         if type(theirs).__name__ == "PassThroughProfiler":  # its `profile` only calls those two, slowly
-            self.shadow(theirs, "profile", self._actions.profile)
-        self.time(trainer.strategy, "backward", "backward")  # manual optimization reports no action for it
+            self.patch(theirs, "profile", self._actions.profile)
+        self.time(
+            trainer.strategy, "backward", PHASE["backward"]
+        )  # manual optimization reports no action for it
+        self.patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         names = Names()
         names.update(trainer.loggers)
         for logger in trainer.loggers:
             self.time_callback(logger, names[logger], "log_metrics")
+
+    def _batch_to_device(self, move: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.got_batch(argument(args, kwargs, 0, "batch"))
+        return move(*args, **kwargs)
 
     def _start_action(self, start: Callable[[str], Any], action_name: str) -> None:
         start(action_name)
@@ -113,15 +130,15 @@ class Lightning(Adapter):
         self._actions[action_name].__exit__(None, None, None)
         stop(action_name)
 
-    def _epoch(self, run: Callable[[], Any]) -> Any:
+    def _epoch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trainer, loop = self.host, self.host.fit_loop.epoch_loop
-        with self.inner_laps(StopIteration):
-            with self.faults.guard("hooking into Lightning"):
+        with self.inner_passes(StopIteration):
+            with self.guard():
                 self._actions.clear()
                 each = trainer.accumulate_grad_batches
                 # global_step counts each optimizer's steps, so it is ours only with one.
                 automatic = trainer.lightning_module.automatic_optimization
-                self.open_lap(
+                self.open_pass(
                     self.stream or "train",
                     trainer.train_dataloader,
                     length=_count(trainer.num_training_batches, each),
@@ -129,49 +146,46 @@ class Lightning(Adapter):
                     first_step=trainer.global_step if automatic else loop._batches_that_stepped,
                     first_batch=loop.batch_progress.current.processed // each if loop.restarting else 0,
                 )
-            return run()
+            return run(*args, **kwargs)
 
-    def _batch(self, advance: Callable[..., Any], data_fetcher: Any) -> Any:
-        if (lap := self.lap) is None:
-            return advance(data_fetcher)
+    def _batch(self, advance: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.pass_ is None:
+            return advance(*args, **kwargs)
         progress = self.host.fit_loop.epoch_loop.batch_progress.total
         before = progress.ready
-        lap.begin_step()
+        self.begin_step()
         try:
-            result = advance(data_fetcher)
+            result = advance(*args, **kwargs)
         except StopIteration:  # the loader is empty, or a hook has ended the epoch
             if progress.ready == before:
-                lap.end_batches()
+                self.end_batches()
             raise
         if progress.ready == before:  # a resumed run first repeats its validation
-            lap.cut_short()
+            self.cut_step_short()
         return result
 
-    def _after_batch(self, run: Callable[..., Any], data_fetcher: Any) -> Any:
+    def _after_batch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loop = self.host.fit_loop.epoch_loop
         before = loop._batches_that_stepped
-        result = run(data_fetcher)
-        if self.lap:
-            self.lap.end_batch(awaits_update=loop._batches_that_stepped == before)
+        result = run(*args, **kwargs)
+        self.end_batch(awaits_update=loop._batches_that_stepped == before)
         return result
 
-    def _evaluation(self, run: Callable[[], Any]) -> Any:
-        with self.inner_laps():
-            return run()
+    def _evaluation(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.inner_passes():
+            return run(*args, **kwargs)
 
-    def _reset(self, loop: Any, reset: Callable[[], Any]) -> Any:
+    def _reset(self, loop: Any, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """It starts the first loader's workers."""
         self._open_loader(loop, 0)
-        if self.lap:
-            self.lap.switch(PHASE["data"])
-        result = reset()
-        if self.lap:
-            self.lap.switch(None)
+        self.switch(DATA)
+        result = reset(*args, **kwargs)
+        self.switch(None)
         return result
 
     def _open_loader(self, loop: Any, index: int) -> None:
         self._loader_index = index
-        with self.faults.guard("hooking into Lightning"):
+        with self.guard():
             combined, name = loop._combined_loader, _STREAMS[self.host.state.stage.value]
             loaders, given = combined.flattened, combined.iterables
             self._loader_count = len(loaders) if combined._mode == "sequential" else 1
@@ -179,36 +193,36 @@ class Lightning(Adapter):
                 is_named = isinstance(given, Mapping) and len(given) == len(loaders)
                 name = f"{name}_{list(given)[index] if is_named else index}"
             batches = loop.max_batches[index] if self._loader_count > 1 else max(loop.max_batches)
-            self.open_lap(name, loaders[index], length=_count(batches))
+            self.open_pass(name, loaders[index], length=_count(batches))
 
-    def _evaluation_starts(self, run: Callable[[], Any]) -> Any:
-        result = run()
+    def _evaluation_starts(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
         self._begin_next_step()
         return result
 
     def _begin_next_step(self) -> None:
         """Only the fetch that Lightning reports is `data`: an epoch's metrics follow its last batch."""
-        if self.lap and not self.lap.is_used_up:
-            self.lap.begin_step()
+        if self.pass_ and not self.pass_.is_used_up:
+            self.begin_step()
 
-    def _evaluation_step(self, loop: Any, run: Callable[..., Any], /, *args: Any) -> Any:
-        if self.lap and (index := args[2]) != self._loader_index:  # a loader of unknown length has ended
-            self.lap.end_batches()
+    def _evaluation_step(self, loop: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        index = argument(args, kwargs, 2, "dataloader_idx", 0)
+        if self.pass_ and index != self._loader_index:  # a loader of unknown length has ended
+            self.end_batches()
             self._open_loader(loop, index)
-        if self.lap is None:
-            return run(*args)
-        self.lap.begin_step()
-        result = run(*args)
-        self.lap.end_batch()
-        if self.lap.is_used_up and self._loader_index + 1 < self._loader_count:
+        if self.pass_ is None:
+            return run(*args, **kwargs)
+        self.begin_step()
+        result = run(*args, **kwargs)
+        self.end_batch()
+        if self.pass_.is_used_up and self._loader_index + 1 < self._loader_count:
             self._open_loader(loop, self._loader_index + 1)
         self._begin_next_step()
         return result
 
-    def _evaluation_ends(self, run: Callable[[], Any]) -> Any:
-        if self.lap:
-            self.lap.end_batches()
-        return run()
+    def _evaluation_ends(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.end_batches()
+        return run(*args, **kwargs)
 
 
 def _count(batches: float, each: int = 1) -> int | None:
@@ -232,12 +246,6 @@ class _Action:
             self._timeline.leave(span)
 
 
-class _Ignored:
-    """Most actions are hooks that do nothing. `str.format` takes any arguments, and is written in C."""
-
-    __enter__ = __exit__ = "".format
-
-
 class _Actions(dict[str, Any]):
     """A context manager for each of the names that Lightning reports."""
 
@@ -248,19 +256,19 @@ class _Actions(dict[str, Any]):
         return self[action_name]
 
     def __missing__(self, action: str) -> Any:
-        adapter, context = self._adapter, _Ignored()
+        adapter, context = self._adapter, _NOT_TIMED
         with adapter.faults.guard("timing a Lightning hook"):
             match = _ACTION.fullmatch(action)
             kind, owner, hook = match.groups() if match else ("", "", action)
             if not match and hook not in (*_PHASES, *_COVERED):  # the user's own
-                context = adapter.driver.profiler.marker(action)
+                context = adapter.profiler.marker(action)
             elif any(accounts := self._accounts(kind, owner, hook)):
-                context = _Action(adapter.timeline, accounts)  # type: ignore[assignment]
+                context = _Action(adapter.timeline, accounts)
         self[action] = context
         return context
 
     def _accounts(self, kind: str, owner: str, hook: str) -> list[Account | None]:
-        trainer, accounts = self._adapter.host, self._adapter.driver.recorder.accounts
+        trainer, accounts = self._adapter.host, self._adapter.accounts
         if kind != "Callback" and hook in _PHASES:
             return [PHASE[_PHASES[hook]]]
         module = {"LightningModule": trainer.lightning_module, "LightningDataModule": trainer.datamodule}

@@ -1,162 +1,284 @@
-"""A loop of the user's own."""
+"""A loop of the user's own: `with profiler:`, `profiler.iterate()` and `profiler.step()`."""
 
 import atexit
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
-from ..record.call import Call
-from ..record.job import length_of
+import torch
+
 from ..record.recorder import Recorder
-from .driver import DATA, Driver, Lap
-from .seams import timed
+from ..record.signals import raise_later
+from . import DESCRIBED
+from .base.adapter import DATA, Adapter, check_stream
+from .base.model_hooks import ModelHooks, check_model_and_optimizer
+from .base.patching import Handle, timed
+from .base.workload import Workload
 
 T = TypeVar("T")
 
 
 class PlainLoop:
-    def __init__(self, recorder: Recorder, profiler: Any) -> None:
-        self.driver = Driver(recorder, profiler)
-        self.steps: Counter[str] = Counter()
-        self._blocks: defaultdict[int, list[ExitStack]] = defaultdict(list)  # by thread
+    """What the blocks, epochs and steps of one Profiler share. Each of those is an adapter."""
 
-    def __enter__(self) -> None:
-        self._blocks[get_ident()].append(stack := ExitStack())
-        if call := self.record(stack):
-            stack.push(lambda error_type, *_: self._notice_no_loop(call, error_type is None))
+    def __init__(self, profiler: Any, recorder: Recorder) -> None:
+        self.profiler, self.recorder = profiler, recorder
+        self.model_hooks = ModelHooks(recorder.timeline, recorder.faults)
+        self._blocks: defaultdict[int, list[_Block]] = defaultdict(list)  # by thread
+        self._steps: dict[tuple[int, str], _Steps] = {}  # by thread and stream
 
-    def _notice_no_loop(self, call: Call, succeeded: bool) -> None:
-        recorder = self.driver.recorder
-        call.name_first_stream("train", {})  # markers count even with no loop
-        if succeeded and not recorder.pass_counts and len(call.passes) == 1:
-            recorder.faults.warn("no loop", "no step was timed: loop over profiler.iterate(loader).")
+    def attach(self, host: Any, stream: str | None, model: Any, optimizer: Any) -> Handle:
+        if isinstance(host, torch.nn.Module) and model is None:
+            model = host
+        elif isinstance(host, torch.optim.Optimizer) and optimizer is None:
+            optimizer = host
+        elif isinstance(host, torch.nn.Module | torch.optim.Optimizer):
+            raise ValueError("attach takes one model and one optimizer; call it again for another")
+        else:
+            kind = f"the class {host.__name__}" if isinstance(host, type) else f"this {type(host).__name__}"
+            raise ValueError(
+                f"cannot attach to {kind}: it must be {DESCRIBED}, or the model or optimizer of a plain loop"
+            )
+        if stream is not None:
+            raise ValueError("a plain loop names its streams in profiler.iterate(loader, stream=...)")
+        check_model_and_optimizer(model, optimizer)
+        with ExitStack() as stack:
+            self.model_hooks.add(stack, model, optimizer)
+            return Handle(stack.pop_all())
 
-    def __exit__(self, *exception: Any) -> None:
-        self._blocks[get_ident()].pop().__exit__(*exception)
+    def enter_block(self) -> None:
+        self.end_steps()
+        block = _Block(self)
+        self._blocks[get_ident()].append(block)
+        block.begin()
 
-    def record(self, stack: ExitStack) -> Call | None:
-        if self.driver.recorder.call is None:
-            # A suspended generator would be closed after the threads that save its files are gone.
-            atexit.register(stack.close)
-            stack.callback(atexit.unregister, stack.close)
-        return stack.enter_context(self.driver.recording("plain"))
+    def exit_block(self, error: BaseException | None) -> None:
+        try:
+            self.end_steps()
+        finally:
+            self._blocks[get_ident()].pop().end(error)
 
-    def iterate(self, loader: Iterable[T], stream: str) -> Iterator[T]:
-        if not isinstance(stream, str) or not stream:
-            raise ValueError(f"stream must be a name, not {stream!r}")
-        return _Epoch(self, loader, stream)
+    def step(self, stream: str) -> Any:
+        check_stream(stream)
+        key = (get_ident(), stream)
+        if key not in self._steps:
+            self._steps[key] = _Steps(self, stream)
+        return self._steps[key].step()
+
+    def end_steps(self, stream: str | None = None) -> None:
+        """Ends the passes that `step` keeps open on this thread: those of one stream, or all."""
+        for key, steps in reversed(list(self._steps.items())):
+            if key[0] == get_ident() and stream in (None, steps.stream) and not steps.is_in_step:
+                del self._steps[key]
+                steps.end(None)
 
 
-class _Epoch(Generic[T]):
-    """Each `for` is an epoch with a generator of its own, so `break` ends it even if tqdm holds this."""
+class _Plain(Adapter):
+    """A part of a plain loop. It joins the call that is being recorded, or else is a call of its own."""
 
-    def __init__(self, loop: PlainLoop, loader: Iterable[T], name: str) -> None:
-        self._loop, self._loader, self._name = loop, loader, name
-        self._iterator: Iterator[T] | None = None
-        self._by_next: Iterator[T] | None = None
+    NAME = "plain"
+    stream: str
+
+    def __init__(self, loop: PlainLoop, stream: str = "train") -> None:
+        super().__init__(loop.profiler, loop.recorder)
+        self.model_hooks, self.stream = loop.model_hooks, stream
+
+    def workload(self) -> Workload:
+        return self.model_hooks.workload()
+
+    def begin(self) -> None:
+        if self.recorder.call is None:
+            # Otherwise it would be closed after the threads that save its files are gone.
+            atexit.register(self.stack.close)
+            self.stack.callback(atexit.unregister, self.stack.close)
+        with self.guard():
+            self.record(self.stream)
+
+    def end(self, error: BaseException | None) -> None:
+        if error is None:
+            self.stack.close()
+        else:
+            self.stack.__exit__(type(error), error, error.__traceback__)
+
+    @property
+    def is_recording(self) -> bool:
+        return super().is_recording and self.recorder.call is self.call  # it may outlive the block
+
+    def open_own_pass(self, loader: Any, first_batch: int = 0) -> None:
+        """Opens a pass, unless another loop of this stream is running: then it is a part of that loop."""
+        if self.call and self.is_recording and not self.call.is_in_pass(self.stream):
+            # The first stream is traced by default, but a loop may well evaluate before it trains.
+            has_train = (
+                self.stream == "train" or self.steps_so_far("train") > 0 or self.call.is_in_pass("train")
+            )
+            is_main = self.stream == "train" if has_train else None
+            first_step = self.steps_so_far(self.stream)
+            self.open_pass(
+                self.stream, loader, first_step=first_step, first_batch=first_batch, is_main=is_main
+            )
+
+
+class _Block(_Plain):
+    """`with profiler:`"""
+
+    def end(self, error: BaseException | None) -> None:
+        if self.call:
+            self.call.name_first_stream("train", {})  # markers count even with no loop
+            if error is None and not self.job.latest_passes:
+                self.faults.warn(
+                    "no loop",
+                    "no step was timed: loop over profiler.iterate(loader), or use profiler.step().",
+                )
+        super().end(error)
+
+
+class _Steps(_Plain):
+    """The `with profiler.step():` blocks of one stream. They are one pass, which stays open between them."""
+
+    is_in_step = False
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        if not self.is_recording:
+            self.end(None)
+            self.begin()
+        if self.pass_ is None:
+            self.open_own_pass(None)
+        if self.is_in_step:
+            yield
+            return
+        self.begin_step()
+        self.is_in_step = True
+        try:
+            yield
+        except BaseException:
+            if self.is_recording:
+                self.cut_step_short()
+            raise
+        finally:
+            self.is_in_step = False
+        if self.is_recording:
+            self.end_batch()
+
+
+class _Epoch(_Plain):
+    """One loop over a loader. It is one pass, unless the call ends under it and another takes over."""
+
+    def __init__(self, loop: PlainLoop, loader: Iterable[Any], stream: str) -> None:
+        super().__init__(loop, stream)
+        self._loader = loader
+        self._iterator: Iterator[Any] | None = None
         self._batches = self._steps = 0
-        self._is_over = self._is_zipped = False
+        self._backwards = 0
+        self._awaits_update = self._has_updated = False
+
+    def fetch(self) -> list[Any]:
+        """Returns the next batch in a list, from which the loop can take the only reference; or nothing."""
+        if self._iterator is None:
+            self._join_call()
+            # Before the first step, so that workers are not forked inside a torch.profiler session.
+            self._iterator = timed(self.timeline, DATA, iter, self._loader)
+        elif self.pass_ and self.is_recording:
+            self._end_batch()
+        elif self.pass_:
+            self._steps += self.pass_.steps
+            self.end(None)
+            self._join_call()
+        if self.pass_ is None:
+            return timed(self.timeline, DATA, list, islice(self._iterator, 1))
+
+        if self._batches != self.pass_.dataloader_len:
+            self.begin_step()
+        self.switch(DATA)
+        held = list(islice(self._iterator, 1))
+        if held:
+            self.begin_step()
+            self.got_batch(held[0])
+            self._batches += 1
+            self._backwards = self.model_hooks.backwards
+        else:
+            self.end_batches()
+            self._warn_if_never_updated()
+        return held
+
+    def _join_call(self) -> None:
+        self.begin()
+        self.open_own_pass(self._loader, first_batch=self._steps)
+        self._updates = self.model_hooks.count_updates()
+
+    def _end_batch(self) -> None:
+        assert self.call
+        hooks = self.model_hooks
+        if self._batches == 1 and self.pass_ not in self.call.passes and len(self.call.passes) > 1:
+            self.faults.warn(  # the outer loop's step ended after one batch of this one
+                "zip",
+                f"{self.stream} is read in step with {self.call.current.name}, so it counts as that "
+                "stream's data. Write profiler.iterate(zip(a, b)).",
+            )
+            self.close_pass()
+            return
+        updates = hooks.count_updates()
+        is_updated, self._updates = updates != self._updates, updates
+        has_gradients = hooks.backwards != self._backwards if hooks.models else self.stream == "train"
+        self._awaits_update = bool(hooks.optimizers) and has_gradients and not is_updated
+        self._has_updated = self._has_updated or is_updated
+        self.end_batch(self._awaits_update)
+
+    def _warn_if_never_updated(self) -> None:
+        if self._awaits_update and not self._has_updated and self._batches > 1:
+            self.faults.warn(
+                "no update",
+                f"the attached optimizer never stepped in an epoch of {self.stream}, "
+                "so its batches count as one step. Attach the optimizer that is in use.",
+            )
+
+    def batches(self) -> Iterator[Any]:
+        """Yields the batches. Only a generator learns that a `for` over it was left."""
+        try:
+            while held := self.fetch():
+                yield held.pop()
+        except GeneratorExit as left:  # a `break` or an exception in the body: Python does not say which
+            try:
+                self.close_pass()
+                self._iterator = None
+                self.end(left)
+            except BaseException as error:  # a signal's, and Python discards what a finalizer raises
+                raise_later(error)
+            raise
+        except BaseException as error:
+            self.end(error)
+            raise
+        self.end(None)
+
+
+class TimedLoader(Generic[T]):
+    """What `Profiler.iterate` returns. It has the length and the attributes of its loader.
+
+    Each `for` over it is an epoch with a generator of its own, so `break` ends it even if tqdm holds this.
+    """
+
+    def __init__(self, loop: PlainLoop, loader: Iterable[T], stream: str) -> None:
+        check_stream(stream)
+        self._loop, self._loader, self._stream = loop, loader, stream
+        self._by_next: Iterator[T] | None = None
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
     def __next__(self) -> T:
-        self._by_next = self._by_next or self._start()
+        self._by_next = iter(self)
         return next(self._by_next)
 
     def __iter__(self) -> Iterator[T]:
-        return self._by_next or self._start()
-
-    def _start(self) -> Iterator[T]:
-        # On a new object: a generator that referred back to this one would outlive its last user.
-        return _Epoch(self._loop, self._loader, self._name)._passes()
-
-    def _passes(self) -> Iterator[T]:
-        """One pass, unless the recording ends under it and another has to take over."""
-        while not self._is_over:
-            with ExitStack() as stack:
-                call = self._loop.record(stack)
-                # Without a call, another thread's loop is being recorded.
-                if call is None or self._is_zipped or any(p.name == self._name for p in call.passes[1:]):
-                    yield from self._as_data_of_another_loop()
-                else:
-                    yield from self._timed(self._open(call))
-
-    def _as_data_of_another_loop(self) -> Iterator[T]:
-        timeline = self._loop.driver.recorder.timeline
-        if self._iterator is None:
-            self._iterator = timed(timeline, DATA, iter, self._loader)
-        while held := timed(timeline, DATA, list, islice(self._iterator, 1)):
-            yield held.pop()
-        self._is_over = True
-
-    def _open(self, call: Call) -> Lap:
-        loop, name = self._loop, self._name
-        lap = Lap(loop.driver, call, name, self._loader, first_step=loop.steps[name], first_batch=self._steps)
-        recorder = loop.driver.recorder
-        settings = recorder.settings
-        if settings.trace_streams is None and "train" in recorder.pass_counts and recorder.attempt:
-            # The first stream is traced by default, but a loop may well evaluate before it trains.
-            rank_traces = settings.ranks is None or recorder.attempt.header.rank in settings.ranks
-            lap.stream.is_main = name == "train"
-            lap.stream.is_traced = name == "train" and rank_traces
-        return lap
-
-    def _timed(self, lap: Lap) -> Iterator[T]:
-        recorder, probes = self._loop.driver.recorder, self._loop.driver.probes
-        call, timeline, length = lap.call, recorder.timeline, length_of(self._loader)
-        updates_before, is_complete, awaits_update = probes.updates, False, False
-        try:
-            if self._iterator is None:
-                # Before the first step, so that workers are not forked inside a torch.profiler session.
-                lap.switch(DATA)
-                self._iterator = iter(self._loader)
-            iterator = self._iterator
-            while recorder.call is call and timeline.thread == get_ident():
-                if self._batches == length:
-                    lap.switch(DATA)
-                else:
-                    lap.begin_step(DATA)
-                try:
-                    held = [next(iterator)]  # so that the batch is freed as soon as the loop lets go of it
-                except StopIteration:
-                    self._is_over = True
-                    lap.end_batches()
-                    break
-                lap.begin_step()
-                self._batches += 1
-                backwards, updates = probes.backwards, probes.updates
-                yield held.pop()
-                if self._batches == 1 and lap.stream not in call.passes and len(call.passes) > 1:
-                    self._is_zipped = True  # the outer loop's step ended after one batch of this one
-                    recorder.faults.warn(
-                        "zip",
-                        f"{self._name} is read in step with {call.current.name}, so it counts as that "
-                        "stream's data. Write profiler.iterate(zip(a, b)).",
-                    )
-                    break
-                awaits_update = (
-                    probes.optimizers > 0
-                    and probes.updates == updates
-                    and (probes.backwards != backwards if probes.models else self._name == "train")
-                )
-                if timeline.thread == get_ident():
-                    lap.end_batch(awaits_update)
-            is_complete = True
-        except GeneratorExit:  # a `break`, or an exception in the loop's body: Python does not say which
-            is_complete = True
-            raise
-        finally:
-            if timeline.thread == get_ident():
-                lap.close(is_complete)
-            self._steps += lap.stream.steps
-            self._loop.steps[self._name] += lap.stream.steps
-        if awaits_update and probes.updates == updates_before and self._batches > 1:
-            recorder.faults.warn(
-                "no update",
-                f"the attached optimizer never stepped in an epoch of {self._name}, "
-                "so its batches count as one step. Attach the optimizer that is in use.",
-            )
+        if self._by_next:
+            return self._by_next
+        self._loop.end_steps(self._stream)
+        return _Epoch(self._loop, self._loader, self._stream).batches()

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from ..record.accounts import PHASE, Account
-from ..record.job import length_of
-from .adapter import Adapter
-from .callbacks import Dispatch, is_own
-from .driver import Lap
-from .seams import timed
+from ..record.passes import Pass
+from .base.adapter import DATA, Adapter
+from .base.callbacks import Dispatch, is_own
+from .base.patching import argument, timed
+from .base.workload import Workload, length_of
 
 # After the first comes the update; after the second, the scheduler and zero_grad.
 _BEFORE_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
@@ -18,7 +20,7 @@ _BEFORE_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
 class Transformers(Adapter):
     NAME = "Transformers"
     CALLS = ("train", "evaluate", "predict")
-    SEAMS = (
+    REQUIRES = (
         "callback_handler.call_event",
         "callback_handler.callbacks",
         "get_batch_samples",
@@ -32,52 +34,69 @@ class Transformers(Adapter):
         "_save_checkpoint",
     )
 
-    def hook(self, method: str) -> None:
+    def hook(self, method: str, kwargs: dict[str, Any]) -> None:
         trainer = self.host
-        self._callbacks = _Callbacks(self.driver.recorder, trainer.callback_handler, "callbacks")
-        self._is_loader_empty = False
-        self._training: Lap | None = None
+        self._callbacks = _Callbacks(self.recorder, trainer.callback_handler, "callbacks")
+        self._is_loader_empty = self._replays = False
+        self._training: Pass | None = None
         if method != "train":
-            self.start(None, device=trainer.args.device)
-        self.shadow(trainer.callback_handler, "call_event", self._call_event)
-        self.shadow(trainer, "get_batch_samples", self._fetch)
-        self.shadow(trainer.accelerator, "gather", self._gather)
-        self.shadow(trainer, "evaluation_loop", self._evaluation)
-        self.shadow(trainer, "prediction_step", self._prediction_step)
-        self.time(trainer, "_prepare_inputs", "to_device")
-        self.time(trainer, "compute_loss", "forward")
-        self.time(trainer.accelerator, "backward", "backward")
-        self.time(trainer.accelerator, "clip_grad_norm_", "optimizer")
-        self.time(trainer, "_save_checkpoint", "checkpoint")
+            self.start(None, title=self._title())
+        self.patch(trainer.callback_handler, "call_event", self._call_event)
+        self.patch(trainer, "get_batch_samples", self._fetch)
+        self.patch(trainer.accelerator, "gather", self._gather)
+        self.patch(trainer, "evaluation_loop", self._evaluation)
+        self.patch(trainer, "prediction_step", self._prediction_step)
+        if type(trainer)._prepare_inputs.__module__.partition(".")[0] == "transformers":
+            self.time(trainer, "_prepare_inputs", PHASE["to_device"])
+        else:  # a subclass may do anything in there: TRL's GRPO generates, scores and gathers
+            self.patch(trainer, "_prepare_inputs", self._prepare_inputs)
+        self.time(trainer, "compute_loss", PHASE["forward"])
+        self.time(trainer.accelerator, "backward", PHASE["backward"])
+        self.time(trainer.accelerator, "clip_grad_norm_", PHASE["optimizer"])
+        self.time(trainer, "_save_checkpoint", PHASE["checkpoint"])
         for name in ("compute_metrics", "preprocess_logits_for_metrics"):
             if getattr(trainer, name, None):
-                self.time(trainer, name, "metrics")
+                self.time(trainer, name, PHASE["metrics"])
+
+    def workload(self) -> Workload:
+        return Workload(self.host.model, self.host.optimizer, self.host.args.device)
+
+    def _title(self) -> str | None:
+        arguments = self.host.args
+        return None if arguments.run_name == arguments.output_dir else arguments.run_name
+
+    def _prepare_inputs(self, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.profiler.marker("_prepare_inputs"):
+            return prepare(*args, **kwargs)
 
     def _call_event(self, dispatch: Callable[..., Any], /, event: str, *args: Any, **kwargs: Any) -> Any:
         if event in ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end"):
-            with self.faults.guard("hooking into Transformers"):
+            with self.guard():
                 self._between_steps(event)
         if not self.is_recording:
             return dispatch(event, *args, **kwargs)
-        if lap := self.lap:
-            lap.switch(None)
+        self.switch(None)
         control = self._callbacks.run(event, dispatch, (event, *args), kwargs)
-        if lap and event in _BEFORE_OPTIMIZER:
-            lap.switch(PHASE["optimizer"])
-        elif lap and event == "on_prediction_step" and lap is not self._training:
-            lap.end_batch()
-            lap.begin_fetch()
-            if lap.is_used_up:
-                lap.end_batches()
+        if event in _BEFORE_OPTIMIZER:
+            self.switch(PHASE["optimizer"])
+        elif event == "on_prediction_step" and self.pass_ and self.pass_ is not self._training:
+            self.end_batch()
+            self.begin_fetch()
+            if self.pass_.is_used_up:
+                self.end_batches()
         return control
 
     def _between_steps(self, event: str) -> None:
         trainer, name = self.host, self.stream or "train"
         step = trainer.state.global_step
         if event == "on_train_begin":
-            self.close_lap(is_complete=False)  # auto_find_batch_size starts again after running out of memory
+            self.close_pass(
+                is_complete=False
+            )  # auto_find_batch_size starts again after running out of memory
             if self.call is None:  # not earlier: the checkpoint to resume from is loaded only now
-                self.start(name, resumed=step > 0, device=trainer.args.device)
+                self.start(name, resumed=step > 0, first_step=step, title=self._title())
+                if deepspeed := getattr(trainer.accelerator, "deepspeed_engine_wrapped", None):
+                    self.time(deepspeed.engine, "step", PHASE["optimizer"])  # it runs inside `backward`
             self._is_first_epoch = True
         elif event == "on_epoch_begin":
             loader = trainer.callback_handler.train_dataloader
@@ -85,46 +104,60 @@ class Transformers(Adapter):
             length = batches and math.ceil(batches / trainer.args.gradient_accumulation_steps)
             first_batch = step % length if length and self._is_first_epoch else 0
             place = {"epoch": int(trainer.state.epoch or 0), "first_step": step, "first_batch": first_batch}
-            self.open_lap(name, loader, length=length, **place)
-            self._training = self.lap
+            self.open_pass(name, loader, length=length, **place)
+            self._training = self.pass_
+            # A sampler skips what was done without reading it. A stream has to be read again.
+            is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
+            skips = (first_batch if length else step) > 0 and not trainer.args.ignore_data_skip
+            self._replays = self._is_first_epoch and is_stream and skips
             self._is_first_epoch = self._is_loader_empty = False
-        elif self.lap:
-            self.lap.end_batch()
-            self.lap.end_batches()
+        else:
+            self._end_step()
+            self.end_batches()
+
+    def _end_step(self) -> None:
+        if self.pass_ and self.pass_.step:
+            self.end_batch()
 
     def _fetch(self, fetch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """All of a step's microbatches are fetched at once, before on_step_begin."""
-        if (lap := self.lap) is None or self._is_loader_empty:
+        """Times the fetch of all of a step's microbatches, which comes before on_step_begin."""
+        if self.pass_ is None or self._is_loader_empty:
             return fetch(*args, **kwargs)
-        lap.end_batch()  # only now, because evaluation and saving follow on_step_end
-        lap.begin_fetch()
+        self._end_step()  # only now, because evaluation and saving follow on_step_end
+        if self._replays:
+            self._replays = False
+            self.switch(self.replay)
+        else:
+            self.begin_fetch()
         fetched = fetch(*args, **kwargs)
         if fetched[0]:
-            lap.begin_step()
+            self.begin_step()
+            for batch in fetched[0]:
+                self.got_batch(batch)
         else:  # the Trainer goes on asking a loader of unknown length, up to max_steps times
             self._is_loader_empty = True
-            lap.end_batches()
+            self.end_batches()
         return fetched
 
     def _gather(self, gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The fetch may end by summing the ranks' label counts. Waiting for a rank is no data wait."""
-        if (lap := self.lap) and lap is self._training and lap.is_fetching and self.is_recording:
-            lap.switch(None)
+        """Ends the data wait: the fetch may end by summing the ranks' label counts, which waits for them."""
+        if self.pass_ and self.pass_ is self._training and self.pass_.is_in(DATA) and self.is_recording:
+            self.switch(None)
         return gather(*args, **kwargs)
 
-    def _evaluation(self, run: Callable[..., Any], /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.inner_laps():
-            self.open_lap(str(kwargs.get("metric_key_prefix", "eval")), dataloader)
-            if self.lap:
-                self.lap.begin_fetch()
-            output = run(dataloader, *args, **kwargs)
-            if self.lap:
-                self.lap.end_batches()
+    def _evaluation(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.inner_passes():
+            name = argument(args, kwargs, 4, "metric_key_prefix", "eval")
+            self.open_pass(str(name), argument(args, kwargs, 0, "dataloader"))
+            self.begin_fetch()
+            output = run(*args, **kwargs)
+            self.end_batches()
             return output
 
     def _prediction_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.lap and self.lap is not self._training:  # a subclass may evaluate in a loop of its own
-            self.lap.begin_step()
+        if self.pass_ is not self._training:  # a subclass may evaluate in a loop of its own
+            self.begin_step()
+            self.got_batch(argument(args, kwargs, 1, "inputs"))
         return timed(self.timeline, PHASE["forward"], run, *args, **kwargs)
 
 

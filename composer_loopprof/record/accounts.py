@@ -55,19 +55,3 @@ class Accounts:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-
-
-class InstanceNames:
-    """Tells objects of one name apart, in the order in which they are first seen: `Log`, `Log#2`."""
-
-    def __init__(self) -> None:
-        self._named: dict[int, tuple[object, str]] = {}
-        self._uses: Counter[str] = Counter()
-
-    def of(self, instance: object, name: str = "") -> str:
-        if id(instance) not in self._named:
-            name = name or type(instance).__name__
-            self._uses[name] += 1
-            numbered = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
-            self._named[id(instance)] = (instance, numbered)  # held, or its id could be reused
-        return self._named[id(instance)][1]

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from numbers import Real
 from operator import add
 from typing import Any
 
@@ -54,120 +55,149 @@ class Call:
         """Gives a handler a row in the report even if it never runs."""
         self._journal.expect(stream_name, account.id)
 
+    def open_host_span(self, account: Account) -> None:
+        """Begins a span that only JSONTraceHandler's files show, such as Composer's `event/batch`."""
+        self.tracer.open_host_span(account, self.current.action)
+
+    def close_host_span(self, account: Account) -> None:
+        self.tracer.close_host_span(account)
+
+    def is_in_pass(self, stream_name: str) -> bool:
+        return any(pass_.name == stream_name for pass_ in self.passes[1:])
+
     def open_pass(
-        self, name: str, epoch: int, state: Any, loader: dict[str, Any], first_step: int = 0
+        self,
+        name: str,
+        epoch: int,
+        state: Any,
+        loader: dict[str, Any],
+        first_step: int = 0,
+        is_main: bool | None = None,
     ) -> Pass:
+        """Opens a pass inside the current one. The main stream, which is traced by default, is the first."""
         self.name_first_stream(name, loader)
+        if is_main is None:
+            is_main = name == self._outermost.name
         if self._trace_streams is not None:
             is_traced = name in self._trace_streams
         else:
-            is_traced = name == self._outermost.name or (self._traces_every_stream and len(self.passes) == 1)
+            is_traced = is_main or (self._traces_every_stream and len(self.passes) == 1)
         if self.current is self._outermost and self._outermost.name == name:
             self._outermost.gap.step, self._outermost.gap.epoch = first_step, epoch
             self._write_gap(self._outermost)
-        stream = self._push(name, self._journal.stream_id(name, loader), epoch, state, is_traced)
-        stream.gap.step, stream.is_main = first_step, name == self._outermost.name
-        return stream
+        pass_ = self._push(name, self._journal.stream_id(name, loader), epoch, state, is_traced)
+        pass_.gap.step = pass_.first_step = first_step
+        pass_.is_main = is_main
+        return pass_
 
     def _push(self, name: str, stream_id: int, epoch: int, state: Any, is_traced: bool) -> Pass:
         timeline = self.timeline
         timeline.row = gap = Row(stream_id, epoch, 0, BETWEEN_STEPS, timeline.clock(), no_time(), [])
-        self.current = Pass(
-            name, epoch, state, is_traced, gap, timeline.enter(self._accounts.get("pass", name))
-        )
+        root = timeline.enter(self._accounts.get("pass", name))
+        self.current = Pass(timeline, name, epoch, state, is_traced, gap, root)
         self.passes.append(self.current)
         return self.current
 
-    def begin_step(self, stream: Pass, number: int) -> None:
-        if stream is not self.current or stream.step is not None:
-            self._return_to(stream)
-        gap, timeline = stream.gap, self.timeline
-        stream.action = action = self.tracer.decide(stream, number)
-        if not stream.steps:
+    def begin_step(self, pass_: Pass, number: int | None = None) -> None:
+        """Begins a step, by default with the pass's next number."""
+        if pass_ is not self.current or pass_.step is not None:
+            self._return_to(pass_)
+        if number is None:
+            number = pass_.first_step + pass_.steps
+        gap, timeline = pass_.gap, self.timeline
+        pass_.action = action = self.tracer.decide(pass_, number)
+        if not pass_.steps:
             gap.step = number
-        if gap.spans or stream.root.own > _LEAST_GAP_NS:
-            self._write_gap(stream, only_if_notable=True)
-        flags = (0 if self.tracer.cycle is None else TRACED) | (0 if stream.steps else FIRST_IN_PASS)
-        timeline.row = stream.step = row = Row(gap.stream, stream.epoch, number, flags, 0, no_time(), [])
+        if gap.spans or pass_.root.own > _LEAST_GAP_NS:
+            self._write_gap(pass_, only_if_notable=True)
+        flags = (0 if self.tracer.cycle is None else TRACED) | (0 if pass_.steps else FIRST_IN_PASS)
+        timeline.row = pass_.step = row = Row(gap.stream, pass_.epoch, number, flags, 0, no_time(), [])
         if action is not SKIP:
-            self.tracer.step_begins(stream, number)
-        stream.step_span = span = timeline.enter(STEP)
+            self.tracer.step_begins(pass_, number)
+        pass_.step_span = span = timeline.enter(STEP)
         row.start = span.start
 
-    def end_step(self, stream: Pass, *, is_complete: bool = True, has_batch: bool = True) -> None:
-        """One that found the loader empty, or that an exception cut short, counts as time between steps."""
-        row, span = stream.step, stream.step_span
+    def count(self, **quantities: float | None) -> None:
+        """Adds to what the innermost step has worked on. What is None or zero is not known, and left out."""
+        counted = self.current.quantities
+        for name, amount in quantities.items():
+            if isinstance(amount, Real) and amount and self.current.step is not None:  # a tensor would sync
+                counted[name] = counted.get(name, 0) + amount
+
+    def end_step(self, pass_: Pass, *, is_complete: bool = True, has_batch: bool = True) -> None:
+        """Ends the open step. One that had no batch, or was cut short, counts as time between steps."""
+        row, span = pass_.step, pass_.step_span
         if row is None or span is None:
             return
-        while self.current is not stream:
+        while self.current is not pass_:
             self.close_pass(self.current, is_complete=is_complete)
-        stream.step = stream.step_span = None
-        self.timeline.leave_scope(span, stream.gap)
+        pass_.step = pass_.step_span = None
+        self.timeline.leave_scope(span, pass_.gap)
         if is_complete and has_batch:
-            stream.steps += 1
-            if (
-                self._slowdown
-                and not row.flags
-                and (demand := self._slowdown.observe(stream.name, sum(row.phases)))
-            ):
-                self.tracer.demands.append(demand)
+            pass_.steps += 1
+            if self._slowdown and not row.flags:
+                demand = self._slowdown.observe(pass_.name, sum(row.phases))
+                if demand:
+                    self.tracer.demands.append(demand)
         else:
             row.flags = BETWEEN_STEPS
-            row.step -= not has_batch and stream.steps > 0
-        stream.gap.step, stream.gap.start = row.step, span.end
-        self._write(stream, row, row.phases)
-        if stream.action is not SKIP:
+            if not has_batch and pass_.steps > 0:
+                row.step -= 1  # the time after a step has that step's number
+        pass_.gap.step, pass_.gap.start = row.step, span.end
+        self._write(pass_, row, row.phases)
+        pass_.quantities = {}
+        if pass_.action is not SKIP:
             if is_complete or not has_batch:
-                self.tracer.step_ended(stream, is_cancelled=not has_batch)
+                self.tracer.step_ended(pass_, is_cancelled=not has_batch)
             else:
                 self.tracer.end_cycle(is_whole=False)
-            stream.action = SKIP
+            pass_.action = SKIP
 
-    def end_batches(self, stream: Pass) -> None:
-        """No more steps follow in this pass, so its cycle need not stay open for the epoch's end."""
-        self.end_step(stream)
-        if self.tracer.cycle is not None and self.tracer.cycle.owner is stream:
+    def end_batches(self, pass_: Pass) -> None:
+        """Notes that no step follows in this pass, so its cycle need not stay open for the epoch's end."""
+        self.end_step(pass_)
+        if self.tracer.cycle is not None and self.tracer.cycle.owner is pass_:
             self.tracer.end_cycle(is_whole=False)
 
-    def close_pass(self, stream: Pass, *, is_complete: bool = True) -> None:
-        if stream not in self.passes:
+    def close_pass(self, pass_: Pass, *, is_complete: bool = True) -> None:
+        if pass_ not in self.passes:
             return
-        while self.current is not stream:
+        while self.current is not pass_:
             self.close_pass(self.current, is_complete=is_complete)
-        self.end_step(stream, is_complete=is_complete)
-        self.end_batches(stream)
+        self.end_step(pass_, is_complete=is_complete)
+        self.end_batches(pass_)
         self.passes.pop()
         if self.passes:
             self.current = self.passes[-1]
-        self.timeline.leave_scope(stream.root, self.current.row)
-        self._write_gap(stream)
-        if stream.gap.stream >= 0:
-            self.totals[stream.name] = list(map(add, self.totals[stream.name], stream.totals))
-            self.steps[stream.name] += stream.steps
-        if stream.name == self._outermost.name:
-            self._outermost.gap.step, self._outermost.gap.epoch = stream.gap.step, stream.epoch
-        if stream.is_traced:
-            self.longest_traced_pass = max(self.longest_traced_pass or 0, stream.steps)
+        self.timeline.leave_scope(pass_.root, self.current.row)
+        self._write_gap(pass_)
+        if pass_.gap.stream >= 0:
+            self.totals[pass_.name] = list(map(add, self.totals[pass_.name], pass_.totals))
+            self.steps[pass_.name] += pass_.steps
+        if pass_.name == self._outermost.name:
+            self._outermost.gap.step, self._outermost.gap.epoch = pass_.gap.step, pass_.epoch
+        if pass_.is_traced:
+            self.longest_traced_pass = max(self.longest_traced_pass or 0, pass_.steps)
         self.current.gap.start = self.timeline.since
 
     def close(self, is_complete: bool) -> None:
         self.close_pass(self._outermost, is_complete=is_complete)
 
-    def _return_to(self, stream: Pass) -> None:
-        if stream in self.passes:
-            while self.current is not stream:
+    def _return_to(self, pass_: Pass) -> None:
+        if pass_ in self.passes:
+            while self.current is not pass_:
                 self.close_pass(self.current)
-            self.end_step(stream)
+            self.end_step(pass_)
         else:  # closed along with an outer step, as when two loaders are zipped
-            self.timeline.row = stream.gap
-            stream.root = self.timeline.enter(stream.root.account)
-            self.steps[stream.name] -= stream.steps
-            stream.totals = no_time()
-            self.passes.append(stream)
-            self.current = stream
+            self.timeline.row = pass_.gap
+            pass_.root = self.timeline.enter(pass_.root.account)
+            self.steps[pass_.name] -= pass_.steps
+            pass_.totals = no_time()
+            self.passes.append(pass_)
+            self.current = pass_
 
-    def _write_gap(self, stream: Pass, only_if_notable: bool = False) -> None:
-        gap, root = stream.gap, stream.root
+    def _write_gap(self, pass_: Pass, only_if_notable: bool = False) -> None:
+        gap, root = pass_.gap, pass_.root
         if gap.stream < 0:
             return
         if root.end < 0:
@@ -180,10 +210,13 @@ class Call:
             gap.stream, gap.epoch, gap.step, gap.flags, gap.start, gap.phases[:], gap.spans, gap.overflow
         )
         gap.phases[:], gap.spans, gap.overflow = no_time(), [], None  # open spans hold this very list
-        self._write(stream, copy, gap.phases)
+        self._write(pass_, copy, gap.phases)
 
-    def _write(self, stream: Pass, row: Row, ledger: list[int]) -> None:
-        stream.totals = list(map(add, stream.totals, row.phases))
+    def _write(self, pass_: Pass, row: Row, phase_totals: list[int]) -> None:
+        pass_.totals = list(map(add, pass_.totals, row.phases))
+        position = self._journal.next_position
         for watcher in self.row_watchers:
-            watcher(row, ledger, self._journal.next_position)
-        self._journal.add(row)
+            watcher(row, phase_totals, position)
+        self._journal.add_row(row)
+        if pass_.quantities and not row.flags & BETWEEN_STEPS:
+            self._journal.add_quantities(position, pass_.quantities)

@@ -2,21 +2,13 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from msgspec import Struct
 
 from ..tracing.saver import Upload
-from .environment import placement
-
-
-class Timestamp(Struct):
-    epoch: int = 0
-    batch: int = 0
-    batch_in_epoch: int = 0
+from .passes import Pass
 
 
 @dataclass(eq=False)
@@ -24,6 +16,7 @@ class Job:
     """One trainer's life. Its calls go into one attempt."""
 
     host: str
+    # What `{run_name}` stands for in folders and file names.
     run_name: str = field(default_factory=lambda: os.environ.get("RUN_NAME", "loopprof_run"))
     resumed: bool = False
     first_step: int = 0
@@ -32,6 +25,16 @@ class Job:
     # The host's own timestamp, for file names and trace handlers. None: the current stream's.
     timestamp: Callable[[], Any] | None = None
     upload: Upload | None = None
+    # The host's own name for the run. The report shows it; the folder does not depend on it.
+    title: str | None = None
+    # Whether the host's own collectives, in which a rank waits for the others, are in the phase `other`.
+    collectives_in_other: bool = False
+    # Whether this process made an attempt before it resumed, which belongs to the same run.
+    evaluated_first: bool = False
+    has_trained: bool = False
+    # What tells a trainer with a run of its own from the next. None: it shares the Profiler's run.
+    owner: object = None
+    latest_passes: dict[str, Pass] = field(default_factory=dict)  # by stream
 
     def cuda_device(self) -> int | None:
         if self.device is not None and self.device.type != "cuda":
@@ -43,21 +46,3 @@ class Job:
         # Memory in use shows that the job has a context there, so that we create none.
         current = int(torch.cuda.current_device())
         return current if self.device is not None or torch.cuda.memory_reserved(current) else None
-
-
-def loader_facts(loader: object) -> dict[str, Any]:
-    """The settings that advice and comparisons refer to."""
-    facts = {}
-    for name in ("batch_size", "num_workers", "persistent_workers", "prefetch_factor", "pin_memory"):
-        with suppress(Exception):
-            if isinstance(value := getattr(loader, name), int):
-                facts[name] = value
-    if type(loader).__name__ == "DataLoaderDispatcher" and placement()["world_size"] > 1:  # Accelerate's
-        facts["dispatched"] = True
-    return facts
-
-
-def length_of(loader: Any) -> int | None:
-    with suppress(Exception):
-        return len(loader)
-    return None

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +13,8 @@ from ..store.attempt import Attempt
 from ..store.schema import (
     BETWEEN_STEPS,
     COUNTERS,
-    DEVICE,
-    SAMPLE,
+    INTERNED,
+    TABLES,
     AccountInfo,
     Chunk,
     Event,
@@ -44,9 +44,11 @@ class Journal:
         self.origin = clock.now()
         self.row_count = 0
         self.streams: list[StreamInfo] = []
-        self.device_rows: deque[tuple[int, list[float]]] = deque()
         self._rows: deque[PackedRow] = deque()
-        self._samples: deque[tuple[float, int, float]] = deque(maxlen=MAX_UNWRITTEN_ROWS)
+        self._tables: dict[str, deque[tuple[Any, ...]]] = {
+            name: deque(maxlen=MAX_UNWRITTEN_ROWS) for name in TABLES if name not in ("rows", "calls")
+        }
+        self._interned = {column: _Interned() for column in INTERNED if column != "account"}
         self._events: deque[Event] = deque()
         self._gap: Event | None = None
         self._expected: set[tuple[int, int]] = set()
@@ -84,7 +86,7 @@ class Journal:
         """Where the next row goes in the record; -1 if it would be dropped."""
         return self.row_count if len(self._rows) < MAX_UNWRITTEN_ROWS else -1
 
-    def add(self, row: Row) -> None:
+    def add_row(self, row: Row) -> None:
         position = self.next_position
         if position < 0:
             self._drop(row)
@@ -113,10 +115,25 @@ class Journal:
         """Records something that has lasted `seconds`, and ends now."""
         self._events.append(Event(kind, (clock.now() - self.origin) / 1e9 - seconds, seconds, details))
 
+    def add(self, table: str, entry: tuple[Any, ...]) -> None:
+        """Adds an entry to one of the schema's TABLES, from any thread."""
+        self._tables[table].append(entry)
+
+    def intern(self, column: str, value: Hashable) -> int:
+        """Gives a value's number in one of the INTERNED columns. Only one thread may ask for each column."""
+        return self._interned[column].number_of(value)
+
+    def add_quantities(self, position: int, quantities: dict[str, float]) -> None:
+        """Records what the step at this position worked on."""
+        if position >= 0:
+            for name, value in quantities.items():
+                self.add("quantities", (position, self.intern("quantity", name), value))
+
     def add_counters(self, counters: Counters) -> None:
         now = (clock.now() - self.origin) / 1e9
         for name, values in counters.items():
-            self._samples.extend((now, _COUNTER_IDS[name, key], value) for key, value in values.items())
+            for key, value in values.items():
+                self.add("samples", (now, _COUNTER_IDS[name, key], value))
 
     def flush(self, limit_s: float) -> bool:
         """Writes all that waits, and tells whether the storage answered in time, if only with an error."""
@@ -142,7 +159,10 @@ class Journal:
         self._failing_since = None if self._attempt.write() else self._failing_since or time.monotonic()
 
     def _take_chunk(self) -> Chunk:
-        device, expected = _drain(self.device_rows), _drain(self._newly_expected)
+        fields: dict[str, Any] = {
+            name: pack(np.array(_drain(entries), TABLES[name])) for name, entries in self._tables.items()
+        }
+        expected = _drain(self._newly_expected)
         events, rows = _drain(self._events), _drain(self._rows)  # in this order: no end before its rows
         row_table, call_table = tables(rows, self.origin)
         slow_steps = list(self._slowest.trees(range(self._written_rows, self._written_rows + len(rows))))
@@ -151,6 +171,7 @@ class Journal:
             self._accounts.all[self._written_accounts :],
             self.streams[self._written_streams :],
         )
+        fields |= {INTERNED[column]: _drain(values.unwritten) for column, values in self._interned.items()}
         self._written_rows += len(rows)
         self._written_accounts += len(accounts)
         self._written_streams += len(streams)
@@ -159,13 +180,24 @@ class Journal:
             streams=streams,
             rows=pack(row_table),
             calls=pack(call_table),
-            device=pack(np.array(device, DEVICE)),
-            samples=pack(np.array(_drain(self._samples), SAMPLE)),
             slow_steps=slow_steps,
             warnings=_drain(self._faults.unsaved),
             expected=expected,
             events=events,
+            **fields,
         )
+
+
+class _Interned:
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self.unwritten: deque[Hashable] = deque()
+
+    def number_of(self, value: Hashable) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = len(self._numbers)
+            self.unwritten.append(value)
+        return self._numbers[value]
 
 
 def _drain(queue: deque[T]) -> list[T]:

@@ -1,5 +1,7 @@
 """Users' trace handlers. One that raises is switched off."""
 
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..faults import Faults
@@ -7,13 +9,19 @@ from ..handlers import is_listener
 
 
 class Listeners:
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, faults: Faults, timestamp: Callable[[], Any]) -> None:
         self.active: list[Any] = []
-        self._faults = faults
+        self._faults, self._timestamp = faults, timestamp
         self._failed: list[Any] = []
 
     def use(self, handlers: list[Any]) -> None:
         self.active = [h for h in handlers if is_listener(h) and all(h is not f for f in self._failed)]
+
+    def announce(self, method: str, name: str, categories: Iterable[str], **details: Any) -> None:
+        """Tells the handlers of a span, an instant or a counter that happens now."""
+        if self.active:
+            now = {"timestamp": self._timestamp(), "wall_clock_time_ns": time.time_ns()}
+            self.call(method, name=name, categories=list(categories), **now, **details)
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> None:
         for handler in self.active:

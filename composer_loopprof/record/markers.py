@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import inspect
-import time
 from collections.abc import Callable, Iterable, Mapping
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -198,15 +197,8 @@ class Marker:
         return call.tracer.cycle if call and call.current.action not in (SKIP, WARMUP) else None
 
     def _announce(self, method: str, **details: Any) -> None:
-        if (recorder := self._recorder) and recorder.listeners.active:
-            recorder.listeners.call(
-                method,
-                name=self.name,
-                categories=list(self.categories),
-                timestamp=recorder.timestamp(),
-                wall_clock_time_ns=time.time_ns(),
-                **details,
-            )
+        if self._recorder:
+            self._recorder.listeners.announce(method, self.name, self.categories, **details)
 
 
 def _task_or_thread() -> object:

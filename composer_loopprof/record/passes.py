@@ -3,18 +3,32 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from ..phases import PHASES
-from ..schedule import SKIP, ProfilerAction
+from ..schedule import SKIP, ProfilerAction, TorchSchedule
 from ..text import counted, duration, printable
-from .timeline import Row, Span, no_time
+from .accounts import Account
+from .timeline import Row, Span, Timeline, no_time
+
+# No one accumulates gradients over more batches. Past this, the update that we wait for is not coming.
+MAX_BATCHES_PER_STEP = 1_024
+
+
+class Timestamp(Struct):
+    epoch: int = 0
+    batch: int = 0
+    batch_in_epoch: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Pass:
+    """Where a stream stands. Unless its host has a state of its own, it is the schedule's `state` too."""
+
+    timeline: Timeline
     name: str
     epoch: int
-    # What the schedule is called with.
-    state: Any
+    host_state: Any
     is_traced: bool
     # Its time between steps, and the span that takes what nothing else claims.
     gap: Row
@@ -22,10 +36,58 @@ class Pass:
     step: Row | None = None
     step_span: Span | None = None
     action: ProfilerAction = SKIP
+    first_step: int = 0
     first_batch: int = 0  # in the epoch; not 0 after a resume
     is_main: bool = False  # of the call's first stream
     steps: int = 0
+    steps_before: int = 0  # in the stream's earlier passes
+    batches_without_update: int = 0
     totals: list[int] = field(default_factory=no_time)
+
+    # What the open step has worked on, such as {"samples": 32}.
+    quantities: dict[str, float] = field(default_factory=dict)
+    # The span that `switch` began.
+    stretch: Span | None = None
+    # These two are for the schedule, under the names that Composer's State has for them.
+    profiler: Any = None
+    dataloader_len: int | None = None
+
+    @property
+    def dataloader_label(self) -> str:
+        return self.name
+
+    @property
+    def timestamp(self) -> Timestamp:
+        return Timestamp(self.epoch, self.first_step + self.steps, self.first_batch + self.steps)
+
+    @property
+    def state(self) -> Any:
+        return self if self.host_state is None else self.host_state
+
+    def ask(self, schedule: Any) -> Any:
+        """Returns the schedule's action for the next step."""
+        if isinstance(schedule, TorchSchedule):
+            return schedule(self.steps_before + self.steps)
+        return schedule(self.state)
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.first_batch + self.steps == self.dataloader_len
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether the open step has had a batch, and waits for the optimizer."""
+        return 0 < self.batches_without_update < MAX_BATCHES_PER_STEP
+
+    def switch(self, account: Account | None) -> None:
+        """Ends the stretch of time that the last switch began, and charges the next to the account."""
+        if self.stretch is not None:
+            self.timeline.leave(self.stretch)
+        self.stretch = None if account is None else self.timeline.enter(account)
+
+    def is_in(self, account: Account) -> bool:
+        """Whether the last switch was to this account, and nothing else has begun since."""
+        return self.stretch is self.timeline.top and self.timeline.top.account is account
 
     @property
     def row(self) -> Row:

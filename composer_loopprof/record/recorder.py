@@ -4,7 +4,6 @@ import os
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from ..text import ranges, storable
 from ..tracing import saver as saving
 from ..tracing.saver import Saver
 from . import clock, torch_session
-from .accounts import PHASE, Account, Accounts
+from .accounts import PHASE, Accounts
 from .call import Call
 from .collectors import COLLECTORS, Collector, Context
 from .demands import SlowdownWatch
@@ -61,15 +60,11 @@ class Recorder:
         self.settings = settings
         self.faults = Faults()
         self.accounts = Accounts(self.faults)
-        self.listeners = Listeners(self.faults)
+        self.listeners = Listeners(self.faults, self.timestamp)
         self.timeline = Timeline()
-        self.markers: dict[str, Any] = {}
         self.job: Job | None = None
         self.attempt: Attempt | None = None
         self.call: Call | None = None
-        self.pass_counts: Counter[str] = Counter()
-        # The host's own spans that are open, such as Composer's event/epoch.
-        self.open_events: dict[int, Account] = {}
         self._announce = announce
         self._writers: _Writers | None = None
         self._inherited: object = None
@@ -87,6 +82,11 @@ class Recorder:
                     self._writers = self._start_attempt(job)
                 self._open_call(self._writers, traces_every_stream, stack)
             yield self.call
+
+    @property
+    def first_batch(self) -> int:
+        """Where the current pass was resumed."""
+        return self.call.current.first_batch if self.call else 0
 
     def flush(self) -> bool:
         """Writes the record up to now, and tells whether its storage answers."""
@@ -109,9 +109,7 @@ class Recorder:
             faults.warn("ranks", f"no rank traces: this job has none of the ranks {ranges(settings.ranks)}.")
         journal, saver = Journal(attempt, self.accounts, faults), Saver(attempt, job.upload, faults)
         exporter = Exporter(settings, saver, fields, self.listeners, faults)
-        tracer = Tracer(
-            settings, self.timeline, exporter, saver, faults, rank, self.timestamp, self.open_events
-        )
+        tracer = Tracer(settings, self.timeline, exporter, saver, faults, rank, self.timestamp)
         context = Context(
             settings=settings,
             job=job,
@@ -122,7 +120,6 @@ class Recorder:
             journal=journal,
             tracer=tracer,
             listeners=self.listeners,
-            timestamp=self.timestamp,
         )
         collectors = [kind(context) for kind in COLLECTORS]
         threads = {
@@ -130,7 +127,6 @@ class Recorder:
         }
         slowdown = SlowdownWatch(settings.slowdown) if settings.slowdown and tracer.rank_traces else None
         self.job, self.attempt = job, attempt
-        self.pass_counts.clear()
         trace_folder = exporter.folder_of(settings.outputs[0])
         return _Writers(job, attempt, journal, saver, tracer, slowdown, trace_folder, collectors, threads)
 
@@ -283,12 +279,15 @@ def _header(job: Job, place: dict[str, int]) -> Header:
         pid_space=pid_space(),
         launch=launch_id(),
         starts=supervisor_starts(),
-        resumed=job.resumed,
-        first_step=job.first_step,
+        resumed=bool(job.resumed),  # a restored state may hold NumPy's numbers
+        first_step=int(job.first_step),
         machine=machine(job.cuda_device()),
         span_cost_s=_span_cost(),
         started=time.time(),
         has_events=True,
+        title=job.title and storable(job.title),
+        collectives_in_other=job.collectives_in_other,
+        evaluated_first=job.evaluated_first,
     )
 
 

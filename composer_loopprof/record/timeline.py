@@ -104,20 +104,6 @@ class Timeline:
             for watcher in self.watchers:
                 watcher.left(span)
 
-    def switch(self, span: Span, account: Account) -> Span:
-        """Leaves one span and enters the next. In the usual case, one reading of the clock serves both."""
-        spans = self.row.spans
-        if self.top is not span or self.watchers or len(spans) >= MAX_SPANS_PER_ROW:
-            self.leave(span)
-            return self.enter(account)
-        span.end = now = self.clock()
-        span.own += now - self.since
-        self.since = now
-        self.top = following = Span(account, now, span.parent, self.row.phases)
-        span.ledger[span.account.phase] += span.own
-        spans.append(span)
-        return following
-
     def leave_scope(self, root: Span, outer: Row) -> None:
         """Ends a step's or a pass's span with all that is still open inside it."""
         while self.top is not root and root.end == OPEN and self.top.parent is not None:

@@ -10,6 +10,7 @@ from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, DefaultSchedule, P
 from ..settings import Settings
 from ..store.notes import CycleNote
 from ..text import counted, storable
+from ..traces.pending import Mark
 from ..tracing.saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
 from . import clock
 from .accounts import PHASE, Account
@@ -37,12 +38,12 @@ class Tracer:
     _faults: Faults
     _rank: int
     _timestamp: Callable[[], Any]
-    _open_events: dict[int, Account]
 
     def __post_init__(self) -> None:
         self.rank_traces = self._settings.ranks is None or self._rank in self._settings.ranks
         self.cycle: Cycle | None = None
-        self.event_marks: dict[int, Any] = {}
+        # The host's own spans that are open, such as Composer's event/epoch, with their marks in the cycle.
+        self._host_spans: dict[Account, Mark | None] = {}
         self.demands: deque[Demand] = deque()
         # Gives the system's counters, for a cycle's first and last moment.
         self.read_counters: Callable[[], Counters] = dict
@@ -139,7 +140,7 @@ class Tracer:
         if schedule is self._failed_schedule:
             return SKIP
         try:
-            action = schedule(stream.state)
+            action = stream.ask(schedule)
             return action if type(action) is ProfilerAction else ProfilerAction(action)
         except Exception as error:
             self._faults.failed("the schedule", error, "It is switched off; steps are still timed.")
@@ -232,9 +233,15 @@ class Tracer:
             cycle.session.start()
         cycle.is_recording = True
         self.add_counters(counters)
-        self.event_marks = {
-            key: cycle.open(account, clock.now()) for key, account in self._open_events.items()
-        }
+        self._host_spans = {account: cycle.open(account, clock.now()) for account in self._host_spans}
+
+    def open_host_span(self, account: Account, action: ProfilerAction) -> None:
+        cycle = self.cycle if action not in (SKIP, WARMUP) else None
+        self._host_spans[account] = cycle.open(account, clock.now()) if cycle else None
+
+    def close_host_span(self, account: Account) -> None:
+        if (mark := self._host_spans.pop(account, None)) and self.cycle:
+            self.cycle.close(mark, clock.now())
 
     def add_counters(self, counters: Counters) -> None:
         if (cycle := self.cycle) and cycle.is_recording:
@@ -306,7 +313,7 @@ def why_never_active(settings: Settings, streams: set[str], longest_traced_pass:
         return f"trace_streams names {wanted or 'no stream'}, and this call ran {found}"
     batches = counted(longest_traced_pass, "batch")
     if cyclic := as_cyclic(settings.schedule):
-        before = cyclic.skip_first + cyclic.wait + cyclic.warmup
+        before = cyclic.steps_before_trace
         return (
             f"skip_first + wait + warmup take the first {before} of each epoch, and the longest had {batches}"
         )

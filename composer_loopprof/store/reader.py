@@ -1,20 +1,19 @@
 """One rank's record, with its attempts joined, as tables."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import structs
 
 from ..text import counted, duration
 from . import frames, live
 from .notes import CycleNote
 from .runs import AttemptFile
-from .schema import CALL, DEVICE, ROW, SAMPLE, AccountInfo, Chunk, Event, Header, SlowStep, unpack
-
-_TABLES = {"rows": ROW, "calls": CALL, "device": DEVICE, "samples": SAMPLE}
+from .schema import INTERNED, ROW, TABLES, AccountInfo, Chunk, Event, Header, SlowStep, Stack, unpack
 
 T = TypeVar("T")
 
@@ -24,18 +23,23 @@ class Record:
     """Times count from the first attempt's start; accounts, streams and rows are numbered across attempts."""
 
     header: Header
-    accounts: list[AccountInfo]
     loaders: dict[str, dict[str, Any]]  # by stream, in the order of the streams' ids
-    rows: np.ndarray
-    calls: np.ndarray
-    device: np.ndarray
-    samples: np.ndarray
+    tables: dict[str, np.ndarray]  # the schema's TABLES
+    # What the INTERNED columns refer to.
+    accounts: list[AccountInfo]
+    quantity_names: list[str]
+    stacks: list[Stack]
     # The first row of each attempt.
     attempt_starts: list[int]
-    slow_steps: list[SlowStep] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    slow_steps: list[SlowStep]
+    events: list[Event]
+    warnings: list[str]
     # The stream and account of each handler that a host declared, whether or not it ran.
-    expected: list[tuple[int, int]] = field(default_factory=list)
+    expected: list[tuple[int, int]]
+
+    def __post_init__(self) -> None:
+        self.rows, self.calls = self.tables["rows"], self.tables["calls"]
+        self.device, self.samples = self.tables["device"], self.tables["samples"]
 
     @cached_property
     def call_rows(self) -> np.ndarray:
@@ -48,50 +52,75 @@ class Record:
 
 
 def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> Record:
-    buffers = {name: bytearray() for name in _TABLES}
-    accounts: dict[AccountInfo, int] = {}
-    loaders: dict[str, dict[str, Any]] = {}
-    slow_steps, warnings, expected, attempt_starts = [], [], [], []
+    joined = _Joined()
     for attempt in attempts:
-        offsets = {name: len(buffer) for name, buffer in buffers.items()}
-        first_row = offsets["rows"] // ROW.itemsize
-        attempt_starts.append(first_row)
-        account_ids: list[int] = []
-        stream_ids: list[int] = []
         # Before the record, which is written first.
         beat = live.read(live.heartbeat_path(attempt.path), live.Heartbeat)
-        events: list[Event] = []
-        for chunk in _frames(attempt.path, Chunk, on_damage):
-            events += chunk.events
-            account_ids += [accounts.setdefault(account, len(accounts)) for account in chunk.accounts]
-            for stream in chunk.streams:
-                loaders[stream.name] = stream.loader
-                stream_ids.append(list(loaders).index(stream.name))
-            for name, dtype in _TABLES.items():
-                if packed := getattr(chunk, name):
-                    buffers[name] += unpack(packed, dtype)
-            for step in chunk.slow_steps:
-                spans = [(account_ids[account], start, length) for account, start, length in step.spans]
-                slow_steps.append(SlowStep(first_row + step.row, spans))
-            warnings += chunk.warnings
-            expected += [(stream_ids[stream], account_ids[account]) for stream, account in chunk.expected]
+        delay = attempt.header.started - attempts[0].header.started
+        events = joined.add(_frames(attempt.path, Chunk, on_damage), delay)
         for line in _gaps(events, beat[0].calls_ended if beat else 0):
             on_damage(f"{attempt.path} {line}")
         if attempt is attempts[-1] and _breaks_off(attempt, events):
-            warnings.append("the record breaks off: the job was killed, or could no longer write to it.")
-        delay = attempt.header.started - attempts[0].header.started
-        _renumber(buffers, offsets, account_ids, stream_ids, first_row, delay)
-    tables = {name: np.frombuffer(buffers[name], dtype) for name, dtype in _TABLES.items()}
-    return Record(
-        attempts[-1].header,
-        list(accounts),
-        loaders,
-        **tables,
-        attempt_starts=attempt_starts,
-        slow_steps=slow_steps,
-        warnings=list(dict.fromkeys(warnings)),
-        expected=list(dict.fromkeys(expected)),
-    )
+            joined.warnings.append(
+                "the record breaks off: the job was killed, or could no longer write to it."
+            )
+    return joined.record(attempts[-1].header)
+
+
+class _Joined:
+    """A record in the making. Each attempt's file numbers its rows and names from 0."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._buffers = {name: bytearray() for name in TABLES}
+        self._interned: dict[str, dict[Any, int]] = {column: {} for column in INTERNED}
+        self._loaders: dict[str, dict[str, Any]] = {}
+        self._attempt_starts: list[int] = []
+        self._slow_steps: list[SlowStep] = []
+        self._events: list[Event] = []
+        self._expected: list[tuple[int, int]] = []
+
+    def add(self, chunks: Iterator[Chunk], delay: float) -> list[Event]:
+        """Appends an attempt that started `delay` seconds after the first, and returns its own events."""
+        offsets = {name: len(buffer) for name, buffer in self._buffers.items()}
+        first_row = offsets["rows"] // ROW.itemsize
+        self._attempt_starts.append(first_row)
+        ids: dict[str, list[int]] = {column: [] for column in (*INTERNED, "stream")}
+        events: list[Event] = []
+        for chunk in chunks:
+            for column, known in self._interned.items():
+                ids[column] += [known.setdefault(one, len(known)) for one in getattr(chunk, INTERNED[column])]
+            for stream in chunk.streams:
+                self._loaders[stream.name] = stream.loader
+                ids["stream"].append(list(self._loaders).index(stream.name))
+            for name, dtype in TABLES.items():
+                if packed := getattr(chunk, name):
+                    self._buffers[name] += unpack(packed, dtype)
+            for step in chunk.slow_steps:
+                spans = [(ids["account"][account], start, length) for account, start, length in step.spans]
+                self._slow_steps.append(SlowStep(first_row + step.row, spans))
+            self._expected += [(ids["stream"][s], ids["account"][account]) for s, account in chunk.expected]
+            self.warnings += chunk.warnings
+            events += chunk.events
+        for name, dtype in TABLES.items():
+            table = np.frombuffer(self._buffers[name], dtype, offset=offsets[name])
+            _renumber(table, ids, {"row": first_row, "start": delay, "time": delay})
+        self._events += [structs.replace(event, time=event.time + delay) for event in events]
+        return events
+
+    def record(self, header: Header) -> Record:
+        interned: dict[str, Any] = {INTERNED[column]: list(known) for column, known in self._interned.items()}
+        return Record(
+            header,
+            self._loaders,
+            {name: np.frombuffer(self._buffers[name], dtype) for name, dtype in TABLES.items()},
+            **interned,
+            attempt_starts=self._attempt_starts,
+            slow_steps=self._slow_steps,
+            events=self._events,
+            warnings=list(dict.fromkeys(self.warnings)),
+            expected=list(dict.fromkeys(self._expected)),
+        )
 
 
 def _gaps(events: list[Event], calls_ended: int) -> Iterator[str]:
@@ -111,23 +140,12 @@ def _breaks_off(attempt: AttemptFile, events: list[Event]) -> bool:
     return attempt.header.has_events and kinds[-1:] in ([], ["began"]) and not attempt.is_alive()
 
 
-def _renumber(
-    buffers: dict[str, bytearray],
-    offsets: dict[str, int],
-    account_ids: list[int],
-    stream_ids: list[int],
-    first_row: int,
-    delay: float,
-) -> None:
-    rows, calls, device, samples = (
-        np.frombuffer(buffers[name], dtype, offset=offsets[name]) for name, dtype in _TABLES.items()
-    )
-    rows["stream"] = np.array(stream_ids, np.uint16)[rows["stream"]]
-    rows["start"] += delay
-    if account_ids != list(range(len(account_ids))):
-        calls["account"] = np.array(account_ids, np.uint16)[calls["account"]]
-    device["row"] += first_row
-    samples["time"] += delay
+def _renumber(table: np.ndarray, ids: dict[str, list[int]], shifts: dict[str, float]) -> None:
+    for column in table.dtype.names or ():
+        if column in ids and ids[column] != list(range(len(ids[column]))):
+            table[column] = np.array(ids[column], table.dtype[column])[table[column]]
+        elif shifts.get(column):
+            table[column] += shifts[column]
 
 
 def read_notes(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> list[CycleNote]:

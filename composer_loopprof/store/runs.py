@@ -99,13 +99,21 @@ def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None =
             on_damage(f"{path} cannot be read: {error.strerror}")
     runs: list[Run] = []
     for launch in _launches(attempts):
+        # What the same processes did before they resumed looked like a fresh start, and is none.
+        evaluation = runs.pop().launches if runs and _evaluated_first(launch, runs[-1]) else []
         if run := _continued_by(launch, runs):
             runs.remove(run)
         else:
             run = Run()
-        run.launches.append(launch)
+        run.launches += [*evaluation, launch]
         runs.append(run)
     return runs
+
+
+def _evaluated_first(launch: list[AttemptFile], run: Run) -> bool:
+    header = launch[0].header
+    processes = {(attempt.header.node, attempt.header.pid) for attempt in run.launches[0]}
+    return header.evaluated_first and (header.node, header.pid) in processes
 
 
 def _continued_by(launch: list[AttemptFile], runs: list[Run]) -> Run | None:

@@ -29,6 +29,26 @@ ROW = np.dtype(
 CALL = np.dtype([("account", "<u2"), ("count", "<u4"), ("seconds", "<f4")])
 DEVICE = np.dtype([("row", "<i8"), ("phases", "<f4", len(PHASES))])
 SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
+# What a step worked on, such as 32 of "samples".
+QUANTITY = np.dtype([("row", "<i8"), ("quantity", "<u2"), ("value", "<f8")])
+# For how long, in one row and account, the loop was seen at one stack.
+STACK_SAMPLE = np.dtype([("row", "<i8"), ("account", "<u2"), ("stack", "<u4"), ("seconds", "<f4")])
+
+# Each table under its field in `Chunk`. When attempts are joined, columns are renumbered by their names:
+# `row`, `start` and `time` move on, and `stream` and those in INTERNED are looked up again.
+TABLES = {
+    "rows": ROW,
+    "calls": CALL,
+    "device": DEVICE,
+    "samples": SAMPLE,
+    "quantities": QUANTITY,
+    "stack_samples": STACK_SAMPLE,
+}
+# The columns that hold a position in a list, with that list's field in `Chunk`.
+INTERNED = {"account": "accounts", "quantity": "quantity_names", "stack": "stacks"}
+
+# A file, a line and a function for each frame, outermost first.
+Stack = tuple[tuple[str, int, str], ...]
 
 # A sample's counter is an index into this, so it only grows at the end.
 COUNTERS = (
@@ -68,6 +88,9 @@ class Header(Struct, kw_only=True):
     # For each supervisor that may restart the job, such as torchrun's agent: which of its starts this is.
     starts: dict[str, int] = {}
     has_events: bool = False  # whether the record says when each call began and ended
+    title: str | None = None  # the host's own name for the run, where that does not name the folder
+    collectives_in_other: bool = False  # whether the host makes ranks wait for each other in that phase
+    evaluated_first: bool = False  # whether the process's attempt before this one belongs to the same run
 
 
 # Kinds of account whose time lies inside the phases, and interrupts whichever one is open.
@@ -128,6 +151,10 @@ class Chunk(Struct, omit_defaults=True):
     # (stream, account) of the handlers that a host has, whether or not they ever run.
     expected: list[tuple[int, int]] = []
     events: list[Event] = []
+    quantity_names: list[str] = []
+    quantities: bytes = b""
+    stacks: list[Stack] = []
+    stack_samples: bytes = b""
 
 
 def pack(table: np.ndarray) -> bytes:

@@ -28,7 +28,7 @@ def status_data(statuses: list[RankStatus]) -> dict[str, Any]:
         }
         for status in statuses
     ]
-    return {"run": header.run_name, "world_size": header.world_size, "ranks": ranks}
+    return {"run": header.title or header.run_name, "world_size": header.world_size, "ranks": ranks}
 
 
 def render_status(data: dict[str, Any]) -> str:

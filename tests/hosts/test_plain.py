@@ -132,12 +132,21 @@ def test_accumulated_batches_make_one_step(profiler, plant, sized, knows_the_mod
 
 
 def test_an_optimizer_that_never_steps_is_pointed_out(profiler, warned):
-    model, _ = attached(profiler)
+    profiler.attach(model := Net(), optimizer=Descent(Net().parameters()))
     in_use = Descent(model.parameters())
     with profiler:
         for batch in profiler.iterate(loader(3)):
             update(model, in_use, batch)
     assert len(warned) == 1 and "optimizer never stepped" in warned[0]
+
+
+def test_steps_follow_the_weights_when_another_optimizer_updates_them(profiler):
+    model, _ = attached(profiler)
+    in_use = Descent(model.parameters())
+    with profiler:
+        for batch in profiler.iterate(loader(3)):
+            update(model, in_use, batch)
+    assert steps(profiler) == {"train": 3}
 
 
 def test_a_step_cannot_grow_without_bound(profiler):

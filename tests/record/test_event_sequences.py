@@ -31,7 +31,7 @@ def play(rng, profiler, call, clock):
         ): 6,
         lambda: spans.append(call.timeline.enter(rng.choice(accounts))): 10,
         lambda: call.timeline.leave(recent(spans)): 10,
-        lambda: spans.append(call.timeline.switch(recent(spans), rng.choice(accounts))): 5,
+        lambda: recent(streams).switch(rng.choice([None, *accounts])): 5,
         lambda: rng.choice(markers).start(): 6,
         lambda: rng.choice(markers).finish(): 6,
         lambda: rng.choice(markers).instant(): 1,

@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from composer_loopprof.record.job import Job, Timestamp
+from composer_loopprof.record.job import Job
+from composer_loopprof.record.passes import Timestamp
 
 
 @contextmanager

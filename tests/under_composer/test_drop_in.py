@@ -168,8 +168,7 @@ def test_the_memory_timeline_on_a_cpu(warned):
 def test_a_torch_without_the_memory_timeline_gives_a_warning(warned, monkeypatch):
     monkeypatch.delattr("torch.profiler.profiler._KinetoProfile.export_memory_timeline")
     trainer(memory_profiler()).fit()
-    [warning] = warned
-    assert "no longer has export_memory_timeline" in warning
+    assert "no longer has export_memory_timeline" in warned.pop() and not warned
     assert "aten::addmm" in names(*trace_paths("run"))
 
 

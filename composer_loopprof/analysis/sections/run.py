@@ -35,4 +35,4 @@ def add_traces(report: Report, data: RunData) -> None:
 def _name(runs: list[Run], run: Run) -> RunName:
     started = datetime.fromtimestamp(run.started, timezone.utc).isoformat(timespec="seconds")
     number = next(index for index, other in enumerate(runs, start=1) if other is run)
-    return {"number": number, "name": run.header.run_name, "started": started}
+    return {"number": number, "name": run.header.title or run.header.run_name, "started": started}

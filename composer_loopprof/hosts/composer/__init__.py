@@ -1,5 +1,1 @@
-"""MosaicML Composer."""
-
-from .binding import Binding
-
-__all__ = ["Binding"]
+"""MosaicML Composer. `binding` is imported with the Profiler; the other modules import Composer."""

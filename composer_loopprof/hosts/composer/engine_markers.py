@@ -1,147 +1,135 @@
 """Spans for what Composer's engine runs: its events, algorithms and callbacks."""
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from threading import get_ident
-from types import FrameType
 from typing import Any
 
 from composer import Callback, Event
 from composer.callbacks import CheckpointSaver
 
-from ...record import clock
-from ...record.accounts import Account, InstanceNames
+from ...record.accounts import Account
+from ...record.call import Call
+from ...record.listeners import Listeners
 from ...record.markers import Marker
 from ...record.recorder import Recorder
-from ...schedule import ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction
+from ...schedule import ACTIVE_AND_SAVE, ProfilerAction
 from ...text import storable
-
-
-class _Nothing:
-    """For the engine's event markers, unless a trace handler wants them."""
-
-    # A C function that takes any arguments and returns something false, at a third of a method's cost.
-    __enter__ = __exit__ = start = finish = "".format
-
-
-NOTHING = _Nothing()
+from ..base.callbacks import Names
+from ..base.patching import timed
+from .binding import NO_MARKER
 
 
 class _EventSpan:
     """`event/batch` and its like. Only trace handlers see these; the timings have phases in their place."""
 
-    def __init__(self, recorder: Recorder, name: str, actions: Any) -> None:
-        self._recorder = recorder
+    def __init__(self, call: Call, listeners: Listeners, name: str, actions: Any) -> None:
+        self._call, self._listeners = call, listeners
         self._account = Account(-1, "event", name, "", 0)
         self._actions = (*map(ProfilerAction, actions), ACTIVE_AND_SAVE)
         self._is_announced = False
 
     def start(self) -> None:
         self.finish()  # the engine's calls are not always balanced
-        recorder, key = self._recorder, id(self)
-        if (call := recorder.call) is None:
-            return
-        recorder.open_events[key] = self._account
-        if (cycle := call.tracer.cycle) and call.current.action not in (SKIP, WARMUP):
-            call.tracer.event_marks[key] = cycle.open(self._account, clock.now())
-        if recorder.listeners.active and call.current.action in self._actions:
+        self._call.open_host_span(self._account)
+        if self._call.current.action in self._actions:
             self._announce(is_start=True)
 
     def finish(self) -> None:
-        recorder, key = self._recorder, id(self)
-        if recorder.open_events.pop(key, None) is None:
-            return
-        tracer = recorder.call and recorder.call.tracer
-        if tracer and tracer.cycle and (mark := tracer.event_marks.pop(key, None)):
-            tracer.cycle.close(mark, clock.now())
+        self._call.close_host_span(self._account)
         if self._is_announced:
             self._announce(is_start=False)
 
     def _announce(self, is_start: bool) -> None:
         self._is_announced = is_start
-        self._recorder.listeners.call(
-            "process_duration_event",
-            name=self._account.name,
-            categories=(),
-            is_start=is_start,
-            timestamp=self._recorder.timestamp(),
-            wall_clock_time_ns=time.time_ns(),
-        )
+        self._listeners.announce("process_duration_event", self._account.name, (), is_start=is_start)
 
 
 class EngineMarkers:
-    def __init__(self, recorder: Recorder, state: Any, cached: dict[str, Any]) -> None:
-        self._recorder, self._state, self._cached = recorder, state, cached
-        self.names = InstanceNames()
+    """Answers one Trainer's engine. `on_load` is called when that starts or ends loading its checkpoint."""
+
+    def __init__(self, recorder: Recorder, state: Any, on_load: Callable[[], None]) -> None:
+        self._recorder, self._state, self._on_load = recorder, state, on_load
+        self._timeline, self._listeners, self._accounts = (
+            recorder.timeline,
+            recorder.listeners,
+            recorder.accounts,
+        )
+        self._handlers = recorder.settings.handlers
+        self._names = Names()
+        self._call: Call | None = None
         # By event, then by instance. None for a hook that the callback has not overridden: most of them.
-        self._hooks: defaultdict[str, dict[int, Marker | None]] = defaultdict(dict)
+        self._hooks: defaultdict[str, dict[int, tuple[Account, Marker] | None]] = defaultdict(dict)
         self._events: dict[str, _EventSpan] = {}
 
-    def begin_call(self) -> None:
+    def begin_call(self, call: Call) -> None:
+        self._call = call
         self._hooks.clear()
         self._is_debugging = bool(os.environ.get("ENGINE_DEBUG"))
-        for member in (*self._state.algorithms, *self._state.callbacks):
-            self.names.of(member)
 
     def end_call(self) -> None:
         for span in reversed(self._events.values()):
             span.finish()
         self._events.clear()
-        self._cached.clear()
+        self._call = None
 
     def finish_event(self, name: str) -> None:
         if span := self._events.get(name):
             span.finish()
 
-    def create(self, name: str, actions: Any, engine: FrameType) -> Any:
-        kind, _, rest = name.partition("/")
-        if kind == "event":
-            if name not in self._events:
-                self._events[name] = _EventSpan(self._recorder, name, actions)
-            marker = self._cached[name] = self._events[name] if self._recorder.settings.handlers else NOTHING
-            return marker
-        # The name holds only the class. Which instance is about to run is known to the engine alone.
-        algorithm, event = engine.f_locals.get("algorithm"), rest.rpartition("/")[2]
+    def name_of(self, member: Any) -> str:
+        if member not in self._names:
+            self._names.update([*self._state.algorithms, *self._state.callbacks, member])
+            self._hooks.clear()  # the ids of those that have left may be used again
+        return self._names[member]
+
+    def marker(self, name: str, actions: Any, algorithm: Any) -> Any:
+        """Returns the marker that the engine asks for, for an event or for an algorithm."""
+        if self._call is None:
+            if name == "event/load":
+                self._on_load()
+            return NO_MARKER
+        if name.startswith("event/"):
+            if self._handlers and name not in self._events:
+                self._events[name] = _EventSpan(self._call, self._listeners, name, actions)
+            return self._events.get(name, NO_MARKER)
         if algorithm is None:
-            return NOTHING
-        return self._hooks[event].get(id(algorithm)) or self._add("algorithm", algorithm, event)
+            return NO_MARKER
+        event = name.rpartition("/")[2]
+        timer = self._hooks[event].get(id(algorithm)) or self._add("algorithm", algorithm, event)
+        return timer[1] if timer else NO_MARKER
 
     def run_callbacks(self, engine: Any, run: Callable[..., None], event: Any, callbacks: Any = None) -> None:
         """Makes the engine's calls. Its own loop asks for a marker for every hook, about 90 times a step."""
-        recorder, timeline = self._recorder, self._recorder.timeline
+        timeline = self._timeline
         if callbacks is None or type(event) is not Event or timeline.thread != get_ident():
             return run(event, callbacks)
-        hooks = self._hooks[event._value_]
+        name = event.value
         for callback in callbacks:
             if self._is_debugging:  # otherwise it formats a line and drops it
                 engine._debug_log(event, f"Running callback {type(callback).__name__}")
-            key = id(callback)
-            marker = hooks[key] if key in hooks else self._add("callback", callback, event._value_)
-            if marker is None:
+            hooks, key = self._hooks[name], id(callback)
+            timer = hooks[key] if key in hooks else self._add("callback", callback, name)
+            if timer is None:
                 callback.run_event(event, engine.state, engine.logger)
-            elif recorder.listeners.active:
-                with marker:
+            elif self._listeners.active:
+                with timer[1]:
                     callback.run_event(event, engine.state, engine.logger)
             else:
-                span = timeline.enter(marker._account)
-                try:
-                    callback.run_event(event, engine.state, engine.logger)
-                finally:
-                    timeline.leave(span)
+                timed(timeline, timer[0], callback.run_event, event, engine.state, engine.logger)
 
-    def _add(self, kind: str, instance: Any, event: str) -> Marker | None:
-        name, marker = self.names.of(instance), None
+    def _add(self, kind: str, instance: Any, event: str) -> tuple[Account, Marker] | None:
+        name, timer = self.name_of(instance), None
         if not (kind == "callback" and _inherits(instance, "run_event", event)):
             phase = "checkpoint" if isinstance(instance, CheckpointSaver) else "callbacks"
-            account = self._recorder.accounts.get("callback", name, event, phase)
+            account = self._accounts.get("callback", name, event, phase)
             class_name = storable(type(instance).__name__)
             account.composer_name = f"{kind}/{class_name}/event/{event}"
             account.categories = (event, class_name)
-            marker = Marker(self._recorder, account)
-        self._hooks[event][id(instance)] = marker
-        return marker
+            timer = account, Marker(self._recorder, account)
+        self._hooks[event][id(instance)] = timer
+        return timer
 
 
 def _inherits(callback: Any, *methods: str) -> bool:

@@ -1,8 +1,6 @@
 """What a collector is, and what it is given."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from ...faults import Faults
 from ...settings import Settings
@@ -29,8 +27,6 @@ class Context:
     journal: Journal
     tracer: Tracer
     listeners: Listeners
-    # Gives the host's own timestamp, for trace handlers.
-    timestamp: Callable[[], Any]
 
 
 class Collector:

@@ -85,7 +85,7 @@ class DeviceClock(Collector):
             event, ledger, number = entry = pending.popleft()
             if event is None:
                 if (seconds := self._seconds.pop(id(ledger), None)) and number >= 0:
-                    self.context.journal.device_rows.append((number, seconds))
+                    self.context.journal.add("device", (number, seconds))
                 continue
             if self._read:
                 earlier, earlier_ledger, phase = self._read

@@ -49,15 +49,11 @@ class SystemCounters(Collector):
         context.journal.add_counters(counters)
         counters = self._asked_for(counters)
         context.tracer.add_counters(counters)
-        for name, values in counters.items() if context.tracer.cycle else ():
-            context.listeners.call(
-                "process_counter_event",
-                name=name,
-                categories=[name.partition("/")[0]],
-                timestamp=context.timestamp(),
-                wall_clock_time_ns=time.time_ns(),
-                values=values,
-            )
+        if context.tracer.cycle:
+            for name, values in counters.items():
+                context.listeners.announce(
+                    "process_counter_event", name, [name.partition("/")[0]], values=values
+                )
 
     def _asked_for(self, counters: Counters) -> Counters:
         """Leaves out what only the record needs."""

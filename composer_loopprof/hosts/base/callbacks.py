@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from ..record.accounts import Account
-from ..record.recorder import Recorder
+from ...record.accounts import Account
+from ...record.recorder import Recorder
+from ...record.timeline import Span
 
 
 def is_own(instance: Any, hook: str, packages: tuple[str, ...], bases: tuple[str, ...]) -> bool:
@@ -18,7 +19,7 @@ def is_own(instance: Any, hook: str, packages: tuple[str, ...], bases: tuple[str
 
 
 class Names:
-    """`Log`, `Log#2`. A callback that has left is let go of: it may hold a whole set of predictions."""
+    """Tells callbacks of one name apart: `Log`, `Log#2`. One that has left is let go of."""
 
     def __init__(
         self,
@@ -42,7 +43,8 @@ class Names:
             if key not in self._named:
                 base = self._name_of(member)
                 numbered = (base if number == 1 else f"{base}#{number}" for number in count(1))
-                taken.add(name := next(name for name in numbered if name not in taken))
+                name = next(name for name in numbered if name not in taken)
+                taken.add(name)
                 self._named[key] = (member, name)
 
 
@@ -79,21 +81,26 @@ class Dispatch:
     def __init__(
         self, recorder: Recorder, owner: Any, attribute: str, stand_in: type[StandIn] = StandIn
     ) -> None:
-        self._recorder, self._timeline = recorder, recorder.timeline
+        self._timeline, self._accounts, self._faults = recorder.timeline, recorder.accounts, recorder.faults
         self._attributes, self._attribute, self._stand_in = vars(owner), attribute, stand_in(self)
         self._real: Any = None
         self._event: Any = None
+        self._span: Span | None = None  # of the callback that is running
         self._names = Names()
         # By event and id. Each plan comes with its member, or the id could be reused.
         self._plans: defaultdict[Any, dict[int, tuple[Any, Account | None, Any]]] = defaultdict(dict)
 
     def run(self, event: Any, dispatcher: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        attributes, attribute, stand_in = self._attributes, self._attribute, self._stand_in
-        self._real, self._event, attributes[attribute] = attributes[attribute], event, stand_in
+        """Calls the host's dispatcher for one event. A callback may do so again."""
+        outer_span, self._span = self._span, None
+        self._real, self._event = self._attributes[self._attribute], event
+        self._attributes[self._attribute] = self._stand_in
         try:
             return dispatcher(*args, **kwargs)
         finally:
-            if attributes[attribute] is stand_in:
+            self._leave()  # not in `each`: a `finally` there would run as a finaliser, and swallow a Ctrl-C
+            self._span = outer_span
+            if self._attributes[self._attribute] is self._stand_in:
                 self.give_back()
 
     def give_back(self) -> Any:
@@ -101,26 +108,21 @@ class Dispatch:
         return self._real
 
     def each(self, members: Any) -> Iterator[Any]:
-        event, timeline = self._event, self._timeline
-        plans = self._plans[event]
-        span = None
-        try:
-            for member in members:
-                plan = plans.get(id(member))
-                # Neither planning nor an untimed member counts for the callback before.
-                if span is not None and (plan is None or plan[1] is None):
-                    timeline.leave(span)
-                    span = None
-                given, account, _ = plan or self._learn(member, members, event)
-                if account is not None:
-                    span = timeline.enter(account) if span is None else timeline.switch(span, account)
-                yield given
-        finally:
-            if span is not None:
-                timeline.leave(span)
+        event = self._event
+        for member in members:
+            given, account, _ = self._plans[event].get(id(member)) or self._learn(member, members, event)
+            if account is not None:
+                self._span = self._timeline.enter(account)
+            yield given
+            self._leave()
+
+    def _leave(self) -> None:
+        if self._span is not None:
+            self._timeline.leave(self._span)
+            self._span = None
 
     def _learn(self, member: Any, members: Any, event: Any) -> tuple[Any, Account | None, Any]:
-        with self._recorder.faults.guard("timing a callback"):
+        with self._faults.guard("timing a callback"):
             if member not in (names := self.names(event)):
                 names.update(members)
                 for other, plans in self._plans.items():
@@ -139,9 +141,9 @@ class Dispatch:
 
     def account(self, name: str, event: str, saves_checkpoints: bool = False) -> Account:
         phase = "checkpoint" if saves_checkpoints else "callbacks"
-        return self._recorder.accounts.get("callback", name, event, phase)
+        return self._accounts.get("callback", name, event, phase)
 
 
 def is_a(instance: Any, *class_names: str) -> bool:
-    """By name, because an adapter imports nothing of its host."""
+    """Like `isinstance`, but by name, because an adapter imports nothing of its host."""
     return any(kind.__name__ in class_names for kind in type(instance).__mro__)

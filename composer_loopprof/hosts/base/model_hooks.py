@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
@@ -11,68 +12,81 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..faults import Faults
-from ..record.accounts import PHASE
-from ..record.timeline import OPEN, Span, Timeline
-from .seams import require, shadow, timed
+from ...faults import Faults
+from ...record.accounts import PHASE
+from ...record.timeline import OPEN, Span, Timeline
+from .patching import keep_out_of_copies, patch_method, require, timed
+from .workload import Workload
 
 _FORWARD, _BACKWARD, _OPTIMIZER = PHASE["forward"], PHASE["backward"], PHASE["optimizer"]
 _PARTS_PER_CONTAINER, _MOST_PARTS = 16, 64
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def check_model(model: Any) -> None:
-    if not isinstance(model, torch.nn.Module):
+def check_model_and_optimizer(model: Any, optimizer: Any) -> None:
+    """Raises ValueError if either is given and can take no hooks."""
+    if model is not None and not isinstance(model, torch.nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError(
             "a TorchScript module takes no hooks; put `forward` and `backward` markers around it"
         )
+    if optimizer is not None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise ValueError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+        require(unwrapped(optimizer), "_optimizer_step_pre_hooks")
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ValueError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    require(_unwrapped(optimizer), "_optimizer_step_pre_hooks")
-
-
-def _unwrapped(optimizer: Any) -> Any:
-    """Accelerate and others subclass Optimizer, skip its constructor and keep the real one inside."""
+def unwrapped(optimizer: Any) -> Any:
+    """Returns the real optimizer. Accelerate and others skip Optimizer's constructor and keep it inside."""
     while "_optimizer_step_pre_hooks" not in vars(optimizer) and "optimizer" in vars(optimizer):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-class Probes:
+class ModelHooks:
+    """Times the models and optimizers that it is given, and counts their backward passes and updates."""
+
     def __init__(self, timeline: Timeline | None = None, faults: Faults | None = None) -> None:
         self._timeline, self._faults = timeline or Timeline(), faults or Faults()
-        self.models = self.optimizers = 0
-        # Counts of what has run. A loop compares them to tell whether gradients are accumulating.
-        self.backwards = self.updates = 0
+        self.models: list[weakref.ref[Any]] = []
+        self.optimizers: list[weakref.ref[Any]] = []
+        self.backwards = self._updates = 0
         self._is_training = False
         self._open: list[Span | None] = []
         self._backward: Span | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Probes, ()  # a model with a __deepcopy__ of its own gets hooks that do nothing
+        return ModelHooks, ()  # a model with a __deepcopy__ of its own gets hooks that do nothing
 
-    def hook(self, stack: ExitStack, model: Any, optimizer: Any) -> None:
-        """Either may be None."""
+    def add(self, stack: ExitStack, model: Any, optimizer: Any) -> None:
+        """Hooks into a model, an optimizer or both, until the stack closes."""
         if model is not None:
             stack.enter_context(model.register_forward_pre_hook(self._forward_starts, prepend=True))
             stack.enter_context(model.register_forward_hook(self._forward_ends, always_call=True))
-            shadow(stack, model, "__getstate__", _state_without_probes)
+            keep_out_of_copies(stack, model, _remove_our_hooks)
+            _keep_weakly(stack, self.models, model)
         if optimizer is not None:
-            optimizer = _unwrapped(optimizer)
+            optimizer = unwrapped(optimizer)
             stack.enter_context(optimizer.register_step_pre_hook(self._update_starts))
             stack.enter_context(optimizer.register_step_post_hook(self._update_ends))
-            shadow(stack, optimizer, "zero_grad", self._zero_grad)
-        self._count(model is not None, optimizer is not None)
-        stack.callback(self._count, -(model is not None), -(optimizer is not None))
+            patch_method(stack, optimizer, "zero_grad", self._zero_grad)
+            _keep_weakly(stack, self.optimizers, optimizer)
 
-    def _count(self, models: int, optimizers: int) -> None:
-        self.models += models
-        self.optimizers += optimizers
+    def workload(self) -> Workload:
+        return Workload(next(_alive(self.models), None), next(_alive(self.optimizers), None))
+
+    def count_updates(self) -> int:
+        """Returns a number that changes when an optimizer steps.
+
+        A compiled step runs no hook. So until one has run, this counts the in-place changes of the weights.
+        """
+        if self._updates:
+            return -self._updates
+        groups = (group for optimizer in _alive(self.optimizers) for group in optimizer.param_groups)
+        return sum(
+            weights._version for group in groups for weights in group["params"] if weights.requires_grad
+        )
 
     def _forward_starts(self, model: Any, inputs: Any) -> None:
         if not is_dynamo_compiling() and (timeline := self._timeline).thread == get_ident():
@@ -88,9 +102,9 @@ class Probes:
             self._timeline.leave(span)
             self._is_training = model.training
             try:
-                for tensor in (output,) if type(output) is torch.Tensor else _outputs(output):
-                    # A view that is later changed in place loses its own node.
-                    if (node := (tensor if tensor._base is None else tensor._base).grad_fn) is not None:
+                for tensor in _outputs(output):
+                    base = tensor if tensor._base is None else tensor._base  # a view may lose its own node
+                    if (node := base.grad_fn) is not None:
                         node.register_prehook(self._backward_starts)
             except Exception as error:
                 self._faults.failed("timing the backward pass", error)
@@ -100,7 +114,8 @@ class Probes:
         if is_dynamo_compiling() or (timeline := self._timeline).thread is None:
             return
         if (self._backward is None or self._backward.end != OPEN) and timeline.top.account.kind != "callback":
-            self.backwards += self._is_training
+            if self._is_training:
+                self.backwards += 1
             self._backward = timeline.enter(_BACKWARD)
             _after_backward(self._queue_last)
 
@@ -117,7 +132,7 @@ class Probes:
 
     def _update_ends(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_dynamo_compiling() and self._timeline.thread == get_ident():
-            self.updates += 1
+            self._updates += 1
             if self._open and (span := self._open.pop()):
                 self._timeline.leave(span)
 
@@ -127,8 +142,17 @@ class Probes:
         return timed(self._timeline, _OPTIMIZER, zero_grad, *args, **kwargs)
 
 
+def _keep_weakly(stack: ExitStack, references: list[weakref.ref[Any]], value: Any) -> None:
+    references.append(reference := weakref.ref(value))
+    stack.callback(references.remove, reference)
+
+
+def _alive(references: list[weakref.ref[Any]]) -> Iterator[Any]:
+    return (value for reference in references if (value := reference()) is not None)
+
+
 def _outputs(output: Any) -> Iterator[torch.Tensor]:
-    """The tensors that need a gradient, in containers and in objects such as a Distribution."""
+    """Yields the tensors that need a gradient, in containers and in objects such as a Distribution."""
     pending = [output] if torch.is_grad_enabled() else []
     for value in islice(pending, _MOST_PARTS):  # breadth first, as the list grows
         parts: Iterable[Any] = ()
@@ -146,16 +170,11 @@ def _outputs(output: Any) -> Iterator[torch.Tensor]:
         pending += islice(parts, _PARTS_PER_CONTAINER)
 
 
-def _state_without_probes(get_state: Callable[[], Any]) -> Any:
-    """A saved or copied model holds nothing of ours, so it loads where this package is not installed."""
-    state = get_state()
-    if not isinstance(state, dict):
-        return state
-    state = {name: value for name, value in state.items() if name != "__getstate__"}
+def _remove_our_hooks(state: dict[str, Any]) -> None:
+    """Cleans a model's state, so that it loads where this package is not installed."""
     hooks = {**state.get("_forward_pre_hooks", {}), **state.get("_forward_hooks", {})}
-    ours = [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), Probes)]
+    ours = [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), ModelHooks)]
     for table in state.keys() & {"_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called"}:
         state[table] = copy.copy(state[table])
         for key in ours:
             state[table].pop(key, None)
-    return state

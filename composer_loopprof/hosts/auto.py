@@ -13,11 +13,16 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from ..hosts.trainers import DESCRIBED, TRAINERS, adapter_of
-from .common import tell
+from ..faults import print_harmlessly
+from ..text import printable
+from . import DESCRIBED, TRAINERS
 
 VARIABLE = "LOOPPROF_RUN"
 _COMPOSERS_PROFILER = "composer.profiler.profiler"
+
+
+def tell(message: str) -> None:
+    print_harmlessly(f"loopprof: {printable(message)}", sys.stderr)
 
 
 def watch() -> None:
@@ -88,13 +93,17 @@ class _Watcher:
         kind.__init__ = construct_and_attach
 
     def _attach(self, trainer: Any) -> None:
-        from ..profiler import Profiler
+        from .base.adapter import adapter_on
 
-        if adapter_of(trainer) != "composer":  # a trainer and its evaluators make one profile
-            self._shared = self._shared or self._new_profiler()
-            self._shared.attach(trainer)
-        elif not isinstance(trainer.state.profiler, Profiler):
-            self._new_profiler().attach(trainer)
+        if adapter_on(trainer):  # the script has given it a Profiler of its own
+            return
+        if hasattr(getattr(trainer, "state", None), "profiler"):  # each of Composer's Trainers is a run
+            profiler = self._new_profiler()
+        else:  # a trainer and its evaluators make one profile
+            profiler = self._shared = self._shared or self._new_profiler()
+        profiler.attach(trainer)
+        if adapter := adapter_on(trainer):
+            adapter.is_automatic = True
 
     def _new_profiler(self) -> Any:
         from ..profiler import Profiler

@@ -1,0 +1,310 @@
+"""The base of every host's adapter. Between the user's calls, only the calls themselves are patched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+from typing import Any, ClassVar
+
+from ...record.accounts import PHASE, Account
+from ...record.call import Call
+from ...record.job import Job
+from ...record.passes import Pass
+from ...record.recorder import Recorder
+from .model_hooks import ModelHooks, check_model_and_optimizer
+from .patching import ADAPTER_ATTRIBUTE, Handle, keep_out_of_copies, patch_method, require, timed
+from .workload import Workload, length_of, loader_facts, samples_in
+
+DATA = PHASE["data"]
+
+# Those of all Profilers that are recording a call.
+_recording: "list[Adapter]" = []
+
+
+def adapter_on(trainer: Any) -> "Adapter | None":
+    return vars(trainer).get(ADAPTER_ATTRIBUTE)
+
+
+def check_stream(stream: object) -> None:
+    if not isinstance(stream, str) or not stream:
+        raise ValueError(f"stream must be a name, not {stream!r}")
+
+
+class Adapter:
+    """Joins one host to a Profiler.
+
+    A subclass patches the host in `hook`, and from there calls `start`, `open_pass` and the methods
+    for steps. Those do nothing while no pass is open. It hands over its model, optimizer and device
+    in `workload`, its loader in `open_pass` and each batch in `got_batch`.
+    """
+
+    NAME: ClassVar[str]
+    # The methods that bracket a call of the user's, and the other attributes that the host must have.
+    CALLS: ClassVar[tuple[str, ...]] = ()
+    REQUIRES: ClassVar[tuple[str, ...]] = ()
+    # Whether the host's step is opaque, so that only the user's model and optimizer can split it.
+    TAKES_MODEL: ClassVar[bool] = False
+
+    def __init__(self, profiler: Any, recorder: Recorder, host: Any = None) -> None:
+        self.profiler, self.recorder, self.host = profiler, recorder, host
+        self.timeline, self.accounts, self.faults = recorder.timeline, recorder.accounts, recorder.faults
+        self.settings = recorder.settings
+        self.model_hooks = ModelHooks(self.timeline, self.faults)
+        self.stream: str | None = None
+        self.is_automatic = False  # attached by `loopprof run`, so it gives way to the script's own profiler
+        self._attached = Workload()
+        self._attachment = ExitStack()
+        # These last for one call.
+        self.job: Job
+        self.stack = ExitStack()
+        self.call: Call | None = None
+        self.pass_: Pass | None = None
+        # The calls that are running, outermost first. The host's callbacks may make further ones.
+        self.methods: list[str] = []
+        # How many of the host's events are being dispatched. One that a callback fires is not the loop's.
+        self.events_running = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a trainer that copies itself in its own way gets no adapter
+
+    # Attaching
+
+    def attach(self, stream: str | None = None, model: Any = None, optimizer: Any = None) -> Handle:
+        """Checks the arguments and binds to the host. An earlier attachment ends, as when a cell is rerun."""
+        if stream is not None:
+            check_stream(stream)
+        check_model_and_optimizer(model, optimizer)
+        if not self.TAKES_MODEL and (model is not None or optimizer is not None):
+            raise ValueError(f"{self.NAME} knows its own model and optimizer; leave these arguments out")
+        require(self.host, *self.CALLS, *self.REQUIRES)
+        self.stream, self._attached = stream, Workload(model, optimizer)
+        self.check()
+        if earlier := adapter_on(self.host):
+            earlier.detach()
+        attributes = vars(self.host)
+        attributes[ADAPTER_ATTRIBUTE] = self
+        self._attachment.callback(attributes.pop, ADAPTER_ATTRIBUTE, None)
+        self.bind(self._attachment)
+        return Handle(self._attachment)
+
+    def detach(self) -> None:
+        self._attachment.close()
+
+    def check(self) -> None:
+        """Raises ValueError if the host, as it is set up, cannot be profiled."""
+
+    def bind(self, stack: ExitStack) -> None:
+        """Sends the host's calls through `run_call` until the stack closes."""
+        keep_out_of_copies(stack, self.host)
+        for name in self.CALLS:
+            patch_method(stack, self.host, name, self.run_call, name)
+
+    # Calls
+
+    def run_call(self, method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            self.methods.append(method)
+            stack.callback(self.methods.pop)
+            if len(self.methods) == 1 and not self._gives_way():
+                self.stack = stack
+                with self.guard():
+                    self.model_hooks.add(stack, self._attached.model, self._attached.optimizer)
+                    self.hook(method, kwargs)
+            return original(*args, **kwargs)
+
+    def _gives_way(self) -> bool:
+        return self.is_automatic and any(not other.is_automatic for other in list(_recording))
+
+    def hook(self, method: str, kwargs: dict[str, Any]) -> None:
+        """Puts the patches of one call in place. It, or one of them, calls `start`."""
+        raise NotImplementedError
+
+    def workload(self) -> Workload:
+        """What the host trains. It is asked when a call starts."""
+        return self._attached
+
+    def start(self, train_stream: str | None, **facts: Any) -> None:
+        """Records until `self.stack` closes.
+
+        Args:
+            train_stream: The stream that trains; None if the call only evaluates or predicts.
+            facts: Fields of `Job`, such as `first_step`.
+        """
+        self.record(train_stream, **facts)
+        if self.call and train_stream:
+            self.call.name_first_stream(train_stream, {})
+
+    def record(self, train_stream: str | None, **facts: Any) -> None:
+        """As `start`, but leaves it to the first pass to name the call's first stream."""
+        job = self._job_for(
+            Job(self.NAME.lower(), device=self.workload().find_device(), **facts), train_stream
+        )
+        self.call = self.stack.enter_context(self.recorder.recording(job, train_stream is None))
+        self.job = job
+        job.has_trained = job.has_trained or train_stream is not None
+        _recording.append(self)
+        self.stack.callback(_recording.remove, self)
+        self.stack.push(self._end_call)
+        if self.call and self.settings.lost:
+            lost = ", ".join(self.settings.lost)
+            self.faults.warn(
+                "copy", f"this Profiler is a copy, and goes without what could not be pickled: {lost}."
+            )
+
+    def _job_for(self, described: Job, train_stream: str | None) -> Job:
+        """Returns the job that the Profiler has, if this call goes on with it, and else the new one."""
+        job = self.recorder.job
+        if job and self.recorder.call:  # inside another call
+            return job
+        if job is None or job.owner is not described.owner:
+            return described
+        if described.resumed and not job.resumed and train_stream and not job.has_trained:
+            described.evaluated_first = True
+            return described
+        job.device = described.device
+        return job
+
+    def _end_call(self, error_type: object, *_: object) -> None:
+        try:
+            self.close_pass(is_complete=error_type is None)
+        finally:
+            self.call = None
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether a call is being recorded, and this is its thread."""
+        return self.call is not None and self.timeline.thread == get_ident()
+
+    # Passes
+
+    def steps_so_far(self, stream: str) -> int:
+        """Counts the steps that a stream has had in this attempt."""
+        latest = self.job.latest_passes.get(stream)
+        return latest.steps_before + latest.steps if latest else 0
+
+    def new_pass(
+        self,
+        stream: str,
+        loader: Any,
+        *,
+        length: int | None = None,
+        epoch: int = 0,
+        first_step: int = 0,
+        first_batch: int = 0,
+        state: Any = None,
+        facts: dict[str, Any] | None = None,
+        is_main: bool | None = None,
+    ) -> Pass:
+        """Opens a pass inside those that are open, and leaves closing it to the caller.
+
+        Args:
+            stream: The name under which it is reported.
+            loader: What it reads, if the host shows that.
+            length: Its number of steps, if that is not the loader's length.
+            epoch: The host's count. If the stream has had this epoch already, the next is taken.
+            first_step: The number of its first step.
+            first_batch: How many steps of this epoch were taken before a resume.
+            state: What the schedule is called with, if not the pass itself.
+            facts: What the host knows of the loader beyond its settings.
+            is_main: Whether it is traced by default, if that is not so of the call's first stream.
+        """
+        assert self.call
+        if latest := self.job.latest_passes.get(stream):
+            goes_on = first_batch > 0 or latest.steps == 0
+            epoch = max(epoch, latest.epoch if goes_on else latest.epoch + 1)
+        facts = loader_facts(loader) | (facts or {})
+        # A host's restored state may hold NumPy's numbers, which the files cannot.
+        pass_ = self.call.open_pass(stream, int(epoch), state, facts, int(first_step), is_main)
+        pass_.profiler, pass_.first_batch = self.profiler, int(first_batch)
+        pass_.dataloader_len = length_of(loader) if length is None else length
+        pass_.steps_before = self.steps_so_far(stream)
+        self.job.latest_passes[stream] = pass_
+        return pass_
+
+    def open_pass(self, stream: str, loader: Any, **place: Any) -> None:
+        """Closes the adapter's pass and opens the next. It takes the arguments of `new_pass`."""
+        self.close_pass()
+        if self.is_recording:
+            self.pass_ = self.new_pass(stream, loader, **place)
+
+    def close_pass(self, is_complete: bool = True) -> None:
+        pass_, self.pass_ = self.pass_, None
+        if pass_ and self.call and self.is_recording:
+            self.call.close_pass(pass_, is_complete=is_complete)
+
+    @contextmanager
+    def inner_passes(self, *normal_flow: type[BaseException]) -> Iterator[None]:
+        """Makes the passes that are opened in this block lie inside the current one, and end with it."""
+        outer = self.pass_, self.events_running
+        self.pass_, self.events_running = None, 0
+        is_complete = False
+        try:
+            yield
+            is_complete = True
+        except normal_flow:
+            is_complete = True
+            raise
+        finally:
+            self.close_pass(is_complete)
+            self.pass_, self.events_running = outer
+
+    # Steps
+
+    def switch(self, account: Account | None) -> None:
+        if self.pass_:
+            self.pass_.switch(account)
+
+    def begin_step(self) -> None:
+        """Ends the stretch that `switch` began, and begins a step unless one is open."""
+        if self.call and (pass_ := self.pass_):
+            pass_.switch(None)
+            if pass_.step is None:
+                self.call.begin_step(pass_)
+
+    def begin_fetch(self, is_last: bool = False) -> None:
+        """Begins a data wait. The fetch that is known to find the loader empty is no step."""
+        if pass_ := self.pass_:
+            if not is_last and not pass_.is_used_up:
+                self.begin_step()
+            pass_.switch(DATA)
+
+    def got_batch(self, batch: Any, samples: float | None = None, tokens: int | None = None) -> None:
+        """Counts a batch for the innermost step. A host that knows its size passes that too."""
+        if self.call and self.is_recording:
+            self.call.count(samples=samples_in(batch) if samples is None else samples, tokens=tokens)
+
+    def end_batch(self, awaits_update: bool = False) -> None:
+        """Ends the step, unless gradients are accumulating and the optimizer has yet to run."""
+        if self.call and (pass_ := self.pass_):
+            pass_.batches_without_update = pass_.batches_without_update + 1 if awaits_update else 0
+            if not pass_.is_accumulating:
+                self.call.end_step(pass_)
+
+    def end_batches(self) -> None:
+        """Notes that the loader is empty. An open step with no batch was only the fetch that found out."""
+        if self.call and (pass_ := self.pass_):
+            pass_.switch(None)
+            self.call.end_step(pass_, has_batch=pass_.is_accumulating)
+            self.call.end_batches(pass_)
+
+    def cut_step_short(self) -> None:
+        if self.call and self.pass_:
+            self.call.end_step(self.pass_, is_complete=False)
+
+    # Patches, which last until the call ends
+
+    def guard(self) -> Any:
+        return self.faults.guard(f"hooking into {self.NAME}")
+
+    def patch(self, owner: Any, name: str, replacement: Callable[..., Any], *arguments: Any) -> None:
+        patch_method(self.stack, owner, name, replacement, *arguments)
+
+    def time(self, owner: Any, name: str, account: Account) -> None:
+        self.patch(owner, name, timed, self.timeline, account)
+
+    def time_callback(self, owner: Any, name: str, event: str) -> None:
+        self.time(owner, event, self.accounts.get("callback", name, event, "callbacks"))
+
+    @property
+    def replay(self) -> Account:
+        """The account of the batches that a resumed job reads again and drops. They are no data wait."""
+        return self.accounts.get("gap", "replaying batches")
