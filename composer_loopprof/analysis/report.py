@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from ..traces.digest import GpuTotals
+from ..traces.gpu import GpuTotals
 
 REPORT_FORMAT = 1
 

@@ -3,21 +3,23 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypedDict
 
 from msgspec import Struct
 
 from .assemble import DATA_WAIT
+from .callers import Callers
+from .collectives import Series, collectives_in
+from .device_work import DeviceWork
+from .gpu import GpuDetail, GpuTotals, add_details, add_totals, describe_gpu
 from .nesting import tracks, with_ancestors
 from .repairs import STEP
-from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace
+from .trace_file import DEVICE_WORK, LAUNCHES, UNTIMED, Event, Trace
 
 # A digest without `has_all_rows` holds only so many of each place's largest.
 _CUT_AT = 25
 _HOST_WORK = LAUNCHES | {"cpu_op"}
 _LOOP = frozenset({"phase", "callback", "marker"})
 
-Interval = tuple[float, float]
 # The phase, then the callbacks and markers inside it.
 Place = tuple[str, ...]
 
@@ -36,17 +38,6 @@ class PlaceTime(Struct):
     self_s: float
 
 
-class GpuTotals(TypedDict):
-    kernels: int
-    kernel_s: float
-    busy_s: float
-    copy_s: float
-    idle_s: float
-    communication_kernels: int
-    communication_s: float
-    exposed_communication_s: float
-
-
 class Digest(Struct):
     """What one or more traces say. Run folders hold digests, so a new field needs a default."""
 
@@ -56,18 +47,26 @@ class Digest(Struct):
     kernels: list[Work] = []
     gpu: GpuTotals | None = None
     has_all_rows: bool = False
+    gpu_detail: GpuDetail | None = None
+    # Those that were launched, and that the trace lacks or has no time for.
+    lost_kernels: int = 0
+    # Those of one trace. They are matched between ranks, not added up.
+    collectives: list[Series] = []
 
     @classmethod
     def merge(cls, digests: list["Digest"]) -> "Digest":
         """Adds up the digests of several cycles. A row that some of them have lost is left out."""
         gpus = [one.gpu for one in digests if one.gpu]
+        details = [one.gpu_detail for one in digests if one.gpu_detail]
         return cls(
             steps=sum(one.steps for one in digests),
             places=[place for one in digests for place in one.places],
             operators=_whole_rows([(one.operators, one.has_all_rows) for one in digests]),
             kernels=_whole_rows([(one.kernels, one.has_all_rows) for one in digests]),
-            gpu=_add_gpu_totals(gpus) if gpus else None,
+            gpu=add_totals(gpus) if gpus else None,
             has_all_rows=True,
+            gpu_detail=add_details(details) if gpus and len(details) == len(gpus) else None,
+            lost_kernels=sum(one.lost_kernels for one in digests),
         )
 
 
@@ -101,20 +100,6 @@ def _whole_rows(tables: list[tuple[list[Work], bool]]) -> list[Work]:
     return [row for row in totals if (row.place[:1], row.name) not in incomplete]
 
 
-def _add_gpu_totals(gpus: list[GpuTotals]) -> GpuTotals:
-    # Each key is named, so that a ratio or a maximum that joins them is not summed by mistake.
-    return GpuTotals(
-        kernels=sum(gpu["kernels"] for gpu in gpus),
-        kernel_s=sum(gpu["kernel_s"] for gpu in gpus),
-        busy_s=sum(gpu["busy_s"] for gpu in gpus),
-        copy_s=sum(gpu["copy_s"] for gpu in gpus),
-        idle_s=sum(gpu["idle_s"] for gpu in gpus),
-        communication_kernels=sum(gpu["communication_kernels"] for gpu in gpus),
-        communication_s=sum(gpu["communication_s"] for gpu in gpus),
-        exposed_communication_s=sum(gpu["exposed_communication_s"] for gpu in gpus),
-    )
-
-
 def steps_in(spans: list[Event]) -> list[Event]:
     """Finds the spans that torch.profiler puts around each step."""
     return [e for e in spans if e.name.startswith(STEP) and e.cat in ("user_annotation", "cpu_op")]
@@ -125,14 +110,18 @@ def digest(trace: Trace) -> Digest:
     spans = [event for event in trace.events if event.ph == "X"]
     steps = steps_in(spans)
     index = PhaseIndex(spans, steps)
-    kernels = [event for event in spans if event.cat == "kernel"]
+    work, callers = DeviceWork(spans), Callers(spans)
+    gpu, detail = describe_gpu(trace, spans, steps, work, callers) if work.kernels else (None, None)
     return Digest(
         steps=len(steps),
         places=[PlaceTime(place, time / 1e6) for place, time in index.times.items()],
         operators=add_up(Work(index.place_of(e), e.name, 1, own / 1e6) for e, own in _self_times(spans)),
-        kernels=add_up(Work(index.place_of(e), e.name, 1, (e.dur or 0.0) / 1e6) for e in kernels),
-        gpu=_gpu(spans, kernels, steps) if kernels else None,
+        kernels=add_up(Work(index.place_of(e), e.name, 1, (e.dur or 0.0) / 1e6) for e in work.kernels),
+        gpu=gpu,
         has_all_rows=True,
+        gpu_detail=detail,
+        lost_kernels=max(work.lost_kernels(), trace.header.get(UNTIMED, 0)),
+        collectives=collectives_in(spans, steps, work, callers, lambda event: index.place_of(event)[0]),
     )
 
 
@@ -141,13 +130,18 @@ class PhaseIndex:
 
     def __init__(self, spans: list[Event], steps: list[Event]) -> None:
         thread = (steps[0].pid, steps[0].tid) if steps else None
-        ours = [event for event in spans if event.cat in _LOOP and (event.pid, event.tid) == thread]
+        # On a GPU, a hook on autograd's thread may have marked the phase `backward`.
+        ours = [
+            e for e in spans if e.cat in _LOOP and thread and ((e.pid, e.tid) == thread or e.cat == "phase")
+        ]
+        ours.sort(key=lambda event: (event.start, -event.end))
         self._launches = {event.ids().correlation: event.start for event in spans if event.cat in LAUNCHES}
+        self._launches.pop(None, None)
         # A trace that torch alone wrote has no phases.
         self._outside: Place = ("other",) if ours else ("",)
         changes: list[tuple[float, float, Place]] = []
         places: dict[int, Place] = {}
-        for event, ancestors in with_ancestors(tracks(ours).get(thread, []) if thread else []):
+        for event, ancestors in with_ancestors(ours):
             outer = places[id(ancestors[-1])] if ancestors else self._outside
             if event.cat == "marker":
                 places[id(event)] = (*outer, event.name)
@@ -171,7 +165,9 @@ class PhaseIndex:
     def place_of(self, event: Event) -> Place:
         """Where the training thread was when the event began or, for work on a device, was launched."""
         time = self._launches.get(event.ids().correlation) if event.cat in DEVICE_WORK else event.start
-        index = -1 if time is None else bisect_right(self._times, time) - 1
+        if time is None:  # launched before the trace began, so in none of its phases
+            return ("",)
+        index = bisect_right(self._times, time) - 1
         return self._places[index] if index >= 0 else self._outside
 
 
@@ -183,35 +179,3 @@ def _self_times(spans: list[Event]) -> Iterable[tuple[Event, float]]:
             if ancestors:
                 own[id(ancestors[-1])] -= event.dur or 0.0
         yield from ((event, max(0.0, own[id(event)])) for event in track)
-
-
-def _covered(intervals: Iterable[Interval]) -> float:
-    """The seconds in which at least one of the intervals runs."""
-    total, reached = 0.0, float("-inf")
-    for start, end in sorted(intervals):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total / 1e6
-
-
-def _gpu(spans: list[Event], kernels: list[Event], steps: list[Event]) -> GpuTotals:
-    def covered(events: Iterable[Event]) -> float:
-        return _covered((event.start, event.end) for event in events)
-
-    def is_collective(kernel: Event) -> bool:
-        return kernel.name.startswith(("nccl", "rccl"))
-
-    collectives = list(filter(is_collective, kernels))
-    busy = covered(kernels)
-    work = [event for event in spans if event.cat in DEVICE_WORK]
-    elapsed = covered([*steps, *work, *(event for event in spans if event.cat == "step")] if steps else spans)
-    return {
-        "kernels": len(kernels),
-        "kernel_s": sum(kernel.dur or 0.0 for kernel in kernels) / 1e6,
-        "busy_s": busy,
-        "copy_s": covered(work) - busy,
-        "idle_s": max(0.0, elapsed - covered(work)),
-        "communication_kernels": len(collectives),
-        "communication_s": sum(kernel.dur or 0.0 for kernel in collectives) / 1e6,
-        "exposed_communication_s": busy - covered(k for k in kernels if not is_collective(k)),
-    }

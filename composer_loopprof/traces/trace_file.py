@@ -19,6 +19,16 @@ from ..store.remote import read_url
 DEVICE_WORK = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 LAUNCHES = frozenset({"runtime", "cuda_runtime", "cuda_driver"})
 MAX_JSON_BYTES = 2 * 10**9
+# The header's key for the number of kernels that were dropped for having no time.
+UNTIMED = "untimedKernels"
+# As torch spelled them up to 1.12.
+_OLD_CATEGORIES = {
+    "Operator": "cpu_op",
+    "Runtime": "cuda_runtime",
+    "Kernel": "kernel",
+    "Memcpy": "gpu_memcpy",
+    "Memset": "gpu_memset",
+}
 _NO_ARGS = Raw(b"{}")
 _GZIP = b"\x1f\x8b"
 
@@ -148,7 +158,23 @@ def _parse_valid(content: bytes) -> Trace:
     header = {key: msgspec.json.decode(value) for key, value in parts.items()}
     msgspec.convert(header.get("baseTimeNanoseconds") or 0, _Nanoseconds, strict=False)
     _join_pairs([event for event in events if event.ph in ("B", "E")])
-    return Trace(header, [e for e in events if e.ph != "E" and (e.ts is not None or e.ph == "M")])
+    untimed = msgspec.convert(header.get(UNTIMED, 0), int)
+    first = min((event.ts for event in events if event.ts), default=0.0)
+    kept = []
+    for event in events:
+        event.cat = _OLD_CATEGORIES.get(event.cat or "", event.cat)
+        if event.cat in DEVICE_WORK and event.ph == "X" and not _is_timed(event, first):
+            untimed += event.cat == "kernel"
+        elif event.ph != "E" and (event.ts is not None or event.ph == "M"):
+            kept.append(event)
+    return Trace({**header, UNTIMED: untimed} if untimed else header, kept)
+
+
+def _is_timed(work: Event, first: float) -> bool:
+    """CUPTI writes 0 for a time that it could not take. `first` is the trace's first other time."""
+    if work.ts is None or work.dur is None or work.dur < 0:
+        return False
+    return work.ts != 0 or (work.dur > 0 and first < 1e6)
 
 
 def _join_pairs(events: list[Event]) -> None:

@@ -1,0 +1,79 @@
+"""One rank's collectives, in the order in which every rank must call them."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+
+from .callers import Callers
+from .device_work import DeviceWork
+from .intervals import Intervals
+from .repairs import STEP
+from .trace_file import Event
+
+# Of one trace, so that its digest stays small.
+MOST_CALLS = 5000
+# These pair two ranks up, so their order says nothing about the others'.
+_POINT_TO_POINT = re.compile(r"(\w+:)?(send|recv)")
+
+
+class Collective(Struct, array_like=True):
+    phase: str
+    seconds: float
+    # The part in which the rank computed nothing, and was in no earlier collective.
+    exposed_s: float
+
+
+class Series(Struct, array_like=True):
+    """The calls of one collective in one step and process group."""
+
+    step: str
+    group: str
+    name: str
+    calls: list[Collective]
+
+
+def collectives_in(
+    spans: list[Event],
+    steps: list[Event],
+    work: DeviceWork,
+    callers: Callers,
+    phase_of: Callable[[Event], str],
+) -> list[Series]:
+    """Lists NCCL's kernels and gloo's spans on the CPU. One launched before the trace is left out."""
+    gloo = [e for e in spans if e.name.startswith("gloo:") and e.cat in ("user_annotation", "cpu_op")]
+    found = [*_of_kernels(work, callers), *((span, span, span.name) for span in gloo)]
+    if not found:
+        return []
+    on_host = (span for span in spans if span.name.startswith("aten::"))
+    computing = work.computing if work.kernels else Intervals.of(on_host)
+    exposed_s, reached = {}, float("-inf")
+    for event in sorted((event for _, event, _ in found), key=lambda event: event.start):
+        start, reached = max(event.start, reached), max(event.end, reached)
+        exposed_s[id(event)] = max(0.0, reached - start - computing.between(start, reached)) / 1e6
+
+    steps = sorted(steps, key=lambda step: step.start)
+    starts = [step.start for step in steps]
+    series: dict[tuple[str, str, str], Series] = {}
+    found.sort(key=lambda one: (one[0].start, one[1].start))
+    for position, (launch, event, name) in enumerate(found):
+        index = bisect_right(starts, launch.start) - 1
+        step = steps[index].name.removeprefix(STEP) if index >= 0 else ""
+        if position == MOST_CALLS:  # a step's calls are of use only if they are all there
+            return [one for one in series.values() if one.step != step]
+        if not _POINT_TO_POINT.match(name):
+            key = (step, str(event.arguments().get("Process Group Name", "")), name)
+            call = Collective(phase_of(event), (event.dur or 0.0) / 1e6, exposed_s[id(event)])
+            series.setdefault(key, Series(*key, [])).calls.append(call)
+    return list(series.values())
+
+
+def _of_kernels(work: DeviceWork, callers: Callers) -> Iterator[tuple[Event, Event, str]]:
+    """Yields each kernel's launch, itself and its collective's name. Newer kernels all have one name."""
+    for kernel in work.collectives:
+        if not (call := work.launch_of(kernel)):
+            continue
+        annotations = (span.name for span in callers.around(call) if span.name.startswith("nccl:"))
+        name = next(annotations, kernel.arguments().get("Collective name"))
+        yield call, kernel, str(name or re.split("[<(]", kernel.name.removeprefix("void "))[0])
