@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from composer_loopprof import load
+from composer_loopprof.cli.job import build_trainer
 from composer_loopprof.config.document import read_file
-from composer_loopprof.config.job import build_trainer
 
 from .measure import interleaved, show
 

@@ -15,9 +15,9 @@ from composer_loopprof.store.schema import (
     ROW,
     SAMPLE,
     TRACED,
-    AccountInfo,
     Chunk,
     Header,
+    LabelInfo,
     StreamInfo,
     pack,
 )
@@ -38,9 +38,9 @@ STARTED = 1_700_000_000.0
 # As many as a Composer step has.
 _GAPS = 12
 _ACCOUNTS = [
-    *(AccountInfo("callback", name, "batch_end", PHASES.index("callbacks")) for name in CALLBACKS),
-    *(AccountInfo("gap", f"after event {number}", "", PHASES.index("other")) for number in range(_GAPS)),
-    AccountInfo("gc", COLLECTION, "", PHASES.index("other")),
+    *(LabelInfo("callback", name, "batch_end", PHASES.index("callbacks")) for name in CALLBACKS),
+    *(LabelInfo("gap", f"after event {number}", "", PHASES.index("other")) for number in range(_GAPS)),
+    LabelInfo("gc", COLLECTION, "", PHASES.index("other")),
 ]
 
 
@@ -106,7 +106,7 @@ def write_run(
         )
         path = Path(folder) / RECORDS / f"rank{rank:05d}-simulated.record"
         frames.create(path, Chunk(header=header))
-        frames.append(path, Chunk(accounts=_ACCOUNTS, streams=[stream]))
+        frames.append(path, Chunk(labels=_ACCOUNTS, streams=[stream]))
         rows = _rows({phase: times[phase][rank] for phase in PHASES}, steps_per_epoch or steps, traced)
         of_rank = {name: series[rank] for name, series in times.items()}
         for part in np.split(np.arange(steps), np.flatnonzero(np.diff(rows["start"].astype(int))) + 1):
@@ -133,7 +133,7 @@ def _rows(phases, steps_per_epoch, traced):
 
 def _chunk(rows, times):
     calls = np.ones((len(rows), len(_ACCOUNTS)), CALL)
-    calls["account"] = np.arange(len(_ACCOUNTS))
+    calls["label"] = np.arange(len(_ACCOUNTS))
     calls["seconds"] = np.transpose(
         [*(times[name] for name in CALLBACKS), *[times["other"] / _GAPS] * _GAPS, times[COLLECTION]]
     )

@@ -14,7 +14,7 @@ from .hosts import adapter_class
 from .hosts.base.patching import Handle
 from .hosts.composer.binding import engine_marker, trainer_being_built
 from .hosts.plain import PlainLoop, TimedLoader
-from .record.accounts import PHASE
+from .record.labels import PHASE
 from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
 from .results import ClosingTable, summary_so_far
@@ -256,11 +256,9 @@ class Profiler:
         if marker is None:
             if (engines := engine_marker(name, actions)) is not None:
                 return engines
-            account = PHASE.get(name) or self._recorder.accounts.get("marker", name)
-            marker = Marker(
-                self._recorder, account, actions, record_instant_on_start, record_instant_on_finish
-            )
-            marker = self._markers.setdefault(account.name, marker)
+            label = PHASE.get(name) or self._recorder.labels.get("marker", name)
+            marker = Marker(self._recorder, label, actions, record_instant_on_start, record_instant_on_finish)
+            marker = self._markers.setdefault(label.name, marker)
         if categories:
             marker.categories = categories
         return marker
@@ -332,8 +330,8 @@ class Profiler:
         self._plain_loop.enter_block()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._plain_loop.exit_block(error)
+    def __exit__(self, *exception: Any) -> None:
+        self._plain_loop.exit_block(exception[1] if exception else None)
 
     # What Composer's Trainer and schedule use.
 

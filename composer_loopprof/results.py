@@ -32,10 +32,10 @@ class ClosingTable:
         self._tables = self._rows_before = 0
 
     def __call__(self, ending: Ending) -> None:
-        call, attempt = ending.call, ending.attempt
+        recording, attempt = ending.recording, ending.attempt
         if attempt.name != self._attempt_name:
             self._attempt_name, self._tables, self._rows_before = attempt.name, 0, 0
-        is_long = sum(map(sum, call.totals.values())) >= _LONG_CALL_NS
+        is_long = sum(map(sum, recording.totals.values())) >= _LONG_CALL_NS
         is_news = is_long or ending.rows > 3 * self._rows_before
         self._rows_before = ending.rows
         if self._settings.quiet or (not is_news and self._tables >= _TABLES_OF_SHORT_CALLS):
@@ -46,7 +46,8 @@ class ClosingTable:
             summarize(attempt).to_dict()["findings"] if is_news and is_small and ending.may_read else []
         )
         streams = {
-            name: (call.steps[name], [time / 1e9 for time in totals]) for name, totals in call.totals.items()
+            name: (recording.steps[name], [time / 1e9 for time in totals])
+            for name, totals in recording.totals.items()
         }
         traces = attempt.shown(Path(ending.trace_folder or attempt.folder / TRACES))
         world_size = attempt.header.world_size

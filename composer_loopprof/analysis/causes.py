@@ -9,16 +9,16 @@ _STEPS_COMPARED = 200
 
 
 class Causes:
-    """Compares steps with a sample of the usual ones. Columns are the phases, then the record's accounts."""
+    """Compares steps with a sample of the usual ones. Columns are the phases, then the record's labels."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        accounts = stream.record.accounts
-        self._labels = [*PHASES, *(account.label for account in accounts)]
-        self._kinds = np.array(["whole phase"] * len(PHASES) + [account.kind for account in accounts])
-        self._overlaps = np.array([False] * len(PHASES) + [account.overlaps for account in accounts])
+        labels = stream.record.labels
+        self._titles = [*PHASES, *(label.title for label in labels)]
+        self._kinds = np.array(["whole phase"] * len(PHASES) + [label.kind for label in labels])
+        self._overlaps = np.array([False] * len(PHASES) + [label.overlaps for label in labels])
         usual = self._sample(np.flatnonzero(stream.is_usual))
-        self._usual = np.median(usual, axis=0) if len(usual) else np.zeros(len(self._labels))
+        self._usual = np.median(usual, axis=0) if len(usual) else np.zeros(len(self._titles))
 
     def of(self, rows: np.ndarray) -> str:
         """Names the part that grew most in these rows, or the largest if they are hardly slower."""
@@ -30,26 +30,26 @@ class Causes:
         # Pauses, such as garbage collection, and markers lie inside the parts.
         pause = self._largest(seconds, self._overlaps)
         if self._overlaps[pause] and seconds[pause] > 0.5 * seconds[largest]:
-            return self._labels[pause]
+            return self._titles[pause]
         marker = self._largest(seconds, self._kinds == "marker")
         if self._kinds[marker] == "marker" and 0.75 < seconds[marker] / max(seconds[largest], 1e-9) < 1.1:
-            return f"{self._labels[largest]} (marker {self._labels[marker]})"
-        return self._labels[largest]
+            return f"{self._titles[largest]} (marker {self._titles[marker]})"
+        return self._titles[largest]
 
     @staticmethod
     def _largest(seconds: np.ndarray, among: np.ndarray) -> int:
         return int(np.where(among, seconds, -np.inf).argmax())
 
     def _sample(self, rows: np.ndarray) -> np.ndarray:
-        stream, accounts = self._stream, self._stream.record.accounts
+        stream, labels = self._stream, self._stream.record.labels
         rows = rows[:: len(rows) // _STEPS_COMPARED + 1]
-        phases, calls = stream.paced[rows].astype(np.float64), np.zeros((len(rows), len(accounts)))
+        phases, calls = stream.paced[rows].astype(np.float64), np.zeros((len(rows), len(labels)))
         for index, row in enumerate(rows):
             entries = stream.calls_in(row)
-            calls[index] = np.bincount(entries["account"], entries["seconds"], len(accounts))
+            calls[index] = np.bincount(entries["label"], entries["seconds"], len(labels))
         share_lost = np.minimum(1, phases / np.maximum(stream.phases[rows], 1e-9))
         for column in np.flatnonzero(calls.any(axis=0)):
-            if (account := accounts[column]).kind == "callback":
-                calls[:, column] *= share_lost[:, account.phase]
-                phases[:, account.phase] -= calls[:, column]
+            if (label := labels[column]).kind == "callback":
+                calls[:, column] *= share_lost[:, label.phase]
+                phases[:, label.phase] -= calls[:, column]
         return np.hstack([phases, calls])

@@ -22,7 +22,7 @@ class Cost:
     """The seconds in each row of one part of a stream."""
 
     stream: Stream
-    # callback, checkpoint, epoch_start, the kind of an account that overlaps phases, or phase for the rest.
+    # callback, checkpoint, epoch_start, the kind of a label that overlaps phases, or phase for the rest.
     kind: str
     name: str
     phase: str
@@ -91,14 +91,14 @@ class Cost:
 def callback_costs(stream: Stream) -> Iterator[Cost]:
     """Gives a part for each callback, without the time in which it only waited for the GPU's queued work."""
     by_name = defaultdict(list)
-    for index, account in enumerate(stream.record.accounts):
-        if account.kind == "callback":
-            by_name[account.name, account.phase].append(index)
-    for (name, phase), accounts in by_name.items():
+    for index, label in enumerate(stream.record.labels):
+        if label.kind == "callback":
+            by_name[label.name, label.phase].append(index)
+    for (name, phase), labels in by_name.items():
         seconds, by_event = np.zeros(len(stream.rows), np.float32), {}
-        for calls in filter(None, map(stream.calls_of, accounts)):
+        for calls in filter(None, map(stream.calls_of, labels)):
             seconds += stream.per_row(calls)
-            by_event[calls.account.event] = calls.seconds.sum()
+            by_event[calls.label.event] = calls.seconds.sum()
         if by_event:
             if stream.paced is not stream.phases:
                 seconds *= np.minimum(1, stream.paced[:, phase] / np.maximum(stream.phases[:, phase], 1e-9))
@@ -122,10 +122,10 @@ def costs_of(stream: Stream) -> list[Cost]:
         if seconds.sum() >= least:
             costs.append(Cost(stream, "checkpoint" if name == "checkpoint" else "phase", name, name, seconds))
     pauses = []
-    for index, account in enumerate(stream.record.accounts):
-        if account.overlaps and (calls := stream.calls_of(index)):
+    for index, label in enumerate(stream.record.labels):
+        if label.overlaps and (calls := stream.calls_of(index)):
             seconds = _take_out(stream.per_row(calls), costs, stream)
-            pauses.append(Cost(stream, account.kind, account.name, "", seconds))
+            pauses.append(Cost(stream, label.kind, label.name, "", seconds))
     if data := next((cost for cost in costs if (cost.kind, cost.phase) == ("phase", "data")), None):
         waits = np.zeros(len(stream.rows))
         waits[stream.is_first], data.seconds = split_epoch_starts(data)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..phases import PHASES
 from ..store.reader import Record
-from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED, AccountInfo
+from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED, LabelInfo
 
 START_UP_STEPS = 3
 _PROFILER = PHASES.index("profiler")
@@ -18,9 +18,9 @@ _PROFILER = PHASES.index("profiler")
 
 @dataclass(frozen=True)
 class Calls:
-    """One account's calls in one stream. An entry stands for `count` calls that took `seconds` together."""
+    """One label's calls in one stream. An entry stands for `count` calls that took `seconds` together."""
 
-    account: AccountInfo
+    label: LabelInfo
     row: np.ndarray  # among the stream's rows
     count: np.ndarray
     seconds: np.ndarray
@@ -33,7 +33,7 @@ class Stream:
         self.record = record
         self.name = list(record.loaders)[index]
         self.loader: dict[str, Any] = record.loaders[self.name]
-        self.expected = [record.accounts[account] for stream, account in record.expected if stream == index]
+        self.expected = [record.labels[label] for stream, label in record.expected if stream == index]
         self._is_mine = record.rows["stream"] == index
         self.positions = np.flatnonzero(self._is_mine)
         self.rows = record.rows if self._is_mine.all() else record.rows[self._is_mine]
@@ -59,14 +59,14 @@ class Stream:
         return self.name == "train" or bool(self.phases[:, PHASES.index("backward")].any())
 
     def calls(self, kind: str) -> Iterator[Calls]:
-        """Gives the calls of each account of a kind in turn, so that they are never all in memory twice."""
-        for index, account in enumerate(self.record.accounts):
-            if account.kind == kind and (calls := self.calls_of(index)):
+        """Gives the calls of each label of a kind in turn, so that they are never all in memory twice."""
+        for index, label in enumerate(self.record.labels):
+            if label.kind == kind and (calls := self.calls_of(index)):
                 yield calls
 
-    def calls_of(self, account: int) -> Calls | None:
+    def calls_of(self, label: int) -> Calls | None:
         record = self.record
-        entries = np.flatnonzero(record.call_accounts == account)
+        entries = np.flatnonzero(record.call_labels == label)
         rows = record.call_rows[entries]
         if len(self.rows) < len(record.rows):
             is_mine = self._is_mine[rows]
@@ -74,7 +74,7 @@ class Stream:
         if not len(entries):
             return None
         calls = record.calls.take(entries)
-        return Calls(record.accounts[account], rows, calls["count"], calls["seconds"].astype(np.float64))
+        return Calls(record.labels[label], rows, calls["count"], calls["seconds"].astype(np.float64))
 
     def calls_in(self, row: int) -> np.ndarray:
         position, rows = self.positions[row], self.record.call_rows

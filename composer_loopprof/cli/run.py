@@ -10,7 +10,7 @@ import tempfile
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from ..hosts.auto import VARIABLE
+from ..auto.trainers import VARIABLE
 from .common import BadInput, users_input
 
 

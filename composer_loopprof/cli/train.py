@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> int:
 
     with users_input():  # before Composer's import, which takes seconds
         document = read_file(arguments.file, arguments.overrides)
-    from ..config.job import build_trainer
+    from .job import build_trainer
 
     sys.path.insert(0, "")  # so that a _target_ can be in the user's own files, as under `python -m`
     warnings.filterwarnings("ignore", "The profiler is enabled")  # Composer's, about its own profiler's cost

@@ -5,7 +5,7 @@ from typing import Any
 
 from emloop.types import TrainingTerminated
 
-from ..record.accounts import PHASE
+from ..record.labels import PHASE
 from .base.adapter import Adapter
 from .base.callbacks import Names, is_own
 
@@ -45,7 +45,7 @@ class Emloop(Adapter):
             # Epoch 0 only evaluates it, and those steps must not mix with the ones that train.
             name = (self.stream or name) + ("" if train else "_eval")
         with self.inner_passes(TrainingTerminated):
-            if train and self.call:
+            if train and self.recording:
                 self.open_pass(
                     name, None, epoch=loop._training_epochs_done, first_step=self.steps_so_far(name)
                 )

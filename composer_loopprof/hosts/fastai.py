@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from fastai.callback import core
 
-from ..record.accounts import PHASE, Account
+from ..record.labels import PHASE, SpanLabel
 from .base.adapter import Adapter
 from .base.callbacks import Dispatch, StandIn, is_a, is_own
 from .base.patching import argument
@@ -42,7 +42,7 @@ class Fastai(Adapter):
         learner = self.host
         self._callbacks = _Callbacks(self.recorder, learner, "cbs", _Unsorted)
         self._after = {event: PHASE[phase] for event, phase in _PHASE_AFTER.items()}
-        self._after["after_step"] = self.accounts.get("marker", "zero_grad", phase="optimizer")
+        self._after["after_step"] = self.labels.get("marker", "zero_grad", phase="optimizer")
         self._train, self._train_steps = self.stream or "train", 0
         self._awaits_update = False
         self.start(self._train if method == "fit" else None)
@@ -124,10 +124,10 @@ class _Unsorted(StandIn):
 
 
 class _Callbacks(Dispatch):
-    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, Account | None]:
+    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, SpanLabel | None]:
         if not any(is_own(member, hook, ("fastai",), ("Callback",)) for hook in (event, "__call__")):
             return member, None
-        return member, self.account(name, event, saves_checkpoints=is_a(member, "SaveModelCallback"))
+        return member, self.label(name, event, saves_checkpoints=is_a(member, "SaveModelCallback"))
 
 
 ADAPTER = Fastai

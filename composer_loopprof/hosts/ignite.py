@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from ..record.accounts import Account
+from ..record.labels import SpanLabel
 from ..record.recorder import Recorder
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Dispatch, Names, StandIn, is_a
@@ -42,8 +42,8 @@ class Ignite(Adapter):
 
     def _free_name(self) -> str:
         function = getattr(self.host._process_function, "__name__", "")
-        call = self.recorder.call
-        is_nested = call is not None and len(call.passes) > 1
+        recording = self.recorder.recording
+        is_nested = recording is not None and len(recording.passes) > 1
         if not is_nested and not re.search("eval|valid|infer|predict", function):
             return "train"
         taken = {other.stream for other in list(_engines) if other.profiler is self.profiler}
@@ -68,9 +68,9 @@ class Ignite(Adapter):
 
     def _expect_handlers(self) -> None:
         with self.faults.guard("listing the handlers"):
-            if self.call:
-                for account in self._handlers.accounts():
-                    self.call.expect(str(self.stream), account)
+            if self.recording:
+                for label in self._handlers.labels():
+                    self.recording.expect(str(self.stream), label)
 
     def _fire(self, fire: Callable[..., Any], /, event_name: Any, *args: Any, **kwargs: Any) -> None:
         name = getattr(event_name, "_name_", event_name)
@@ -147,23 +147,23 @@ class _Handlers(Dispatch):
     def names(self, event: Any) -> Names:
         return self._by_event[event]
 
-    def accounts(self) -> list[Account]:
-        accounts = []
+    def labels(self) -> list[SpanLabel]:
+        labels = []
         for event, entries in list(self._engine._event_handlers.items()):
             names = self.names(name := getattr(event, "_name_", event))
             names.update(entries)
-            accounts += [self._account_of(entry, names[entry], name) for entry in entries]
-        return accounts
+            labels += [self._label_of(entry, names[entry], name) for entry in entries]
+        return labels
 
-    def _account_of(self, entry: Any, name: str, event: str) -> Account:
-        return self.account(name, event, saves_checkpoints=is_a(_innermost(entry[0]), "Checkpoint"))
+    def _label_of(self, entry: Any, name: str, event: str) -> SpanLabel:
+        return self.label(name, event, saves_checkpoints=is_a(_innermost(entry[0]), "Checkpoint"))
 
-    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, Account | None]:
-        account = self._account_of(member, name, event)
+    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, SpanLabel | None]:
+        label = self._label_of(member, name, event)
         if not (parts := _filter_parts(member[0])):
-            return member, account
+            return member, label
         # Ignite's own filter around the timed handler, so that only real calls count.
-        handler = functools.partial(timed, self._timeline, account, parts["handler"])
+        handler = functools.partial(timed, self._timeline, label, parts["handler"])
         filtered = self._engine._handler_wrapper(handler, parts["event_name"], parts["event_filter"])
         return (filtered, *member[1:]), None
 

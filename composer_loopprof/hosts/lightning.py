@@ -10,7 +10,7 @@ from itertools import cycle
 from threading import get_ident
 from typing import Any
 
-from ..record.accounts import PHASE, Account
+from ..record.labels import PHASE, SpanLabel
 from ..record.timeline import Span, Timeline
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Names, is_a, is_own
@@ -72,7 +72,7 @@ class Lightning(Adapter):
         """Only after this are the rank and the device known."""
         result = set_up(*args, **kwargs)
         trainer, is_fit = self.host, self.host.state.fn == "fit"
-        if self.call is None:
+        if self.recording is None:
             with self.guard():
                 if is_fit and trainer.ckpt_path:  # the loops' progress is restored only later
                     self.start(self.stream or "train", resumed=True)
@@ -232,14 +232,14 @@ def _count(batches: float, each: int = 1) -> int | None:
 class _Action:
     """Callbacks of one class report under one name, in their order. None stands for one that is not timed."""
 
-    def __init__(self, timeline: Timeline, accounts: list[Account | None]) -> None:
-        self._timeline, self._accounts = timeline, cycle(accounts)
+    def __init__(self, timeline: Timeline, labels: list[SpanLabel | None]) -> None:
+        self._timeline, self._labels = timeline, cycle(labels)
         self._open: list[Span | None] = []
 
     def __enter__(self) -> None:
         if self._timeline.thread == get_ident():
-            account = next(self._accounts)
-            self._open.append(None if account is None else self._timeline.enter(account))
+            label = next(self._labels)
+            self._open.append(None if label is None else self._timeline.enter(label))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._timeline.thread == get_ident() and self._open and (span := self._open.pop()):
@@ -262,13 +262,13 @@ class _Actions(dict[str, Any]):
             kind, owner, hook = match.groups() if match else ("", "", action)
             if not match and hook not in (*_PHASES, *_COVERED):  # the user's own
                 context = adapter.profiler.marker(action)
-            elif any(accounts := self._accounts(kind, owner, hook)):
-                context = _Action(adapter.timeline, accounts)
+            elif any(labels := self._labels(kind, owner, hook)):
+                context = _Action(adapter.timeline, labels)
         self[action] = context
         return context
 
-    def _accounts(self, kind: str, owner: str, hook: str) -> list[Account | None]:
-        trainer, accounts = self._adapter.host, self._adapter.accounts
+    def _labels(self, kind: str, owner: str, hook: str) -> list[SpanLabel | None]:
+        trainer, labels = self._adapter.host, self._adapter.labels
         if kind != "Callback" and hook in _PHASES:
             return [PHASE[_PHASES[hook]]]
         module = {"LightningModule": trainer.lightning_module, "LightningDataModule": trainer.datamodule}
@@ -278,7 +278,7 @@ class _Actions(dict[str, Any]):
             members = [module[kind]] if kind in module and hook not in _COVERED else []
         self._names.update([*trainer.callbacks, *module.values()])
         return [
-            accounts.get("callback", self._names[member], hook, _phase_of(member))
+            labels.get("callback", self._names[member], hook, _phase_of(member))
             if is_own(member, hook, _PACKAGES, _BASES)
             else None
             for member in members

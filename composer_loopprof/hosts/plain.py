@@ -90,7 +90,7 @@ class _Plain(Adapter):
         return self.model_hooks.workload()
 
     def begin(self) -> None:
-        if self.recorder.call is None:
+        if self.recorder.recording is None:
             # Otherwise it would be closed after the threads that save its files are gone.
             atexit.register(self.stack.close)
             self.stack.callback(atexit.unregister, self.stack.close)
@@ -105,14 +105,14 @@ class _Plain(Adapter):
 
     @property
     def is_recording(self) -> bool:
-        return super().is_recording and self.recorder.call is self.call  # it may outlive the block
+        return super().is_recording and self.recorder.recording is self.recording  # it may outlive the block
 
     def open_own_pass(self, loader: Any, first_batch: int = 0) -> None:
         """Opens a pass, unless another loop of this stream is running: then it is a part of that loop."""
-        if self.call and self.is_recording and not self.call.is_in_pass(self.stream):
+        if self.recording and self.is_recording and not self.recording.is_in_pass(self.stream):
             # The first stream is traced by default, but a loop may well evaluate before it trains.
             has_train = (
-                self.stream == "train" or self.steps_so_far("train") > 0 or self.call.is_in_pass("train")
+                self.stream == "train" or self.steps_so_far("train") > 0 or self.recording.is_in_pass("train")
             )
             is_main = self.stream == "train" if has_train else None
             first_step = self.steps_so_far(self.stream)
@@ -125,9 +125,9 @@ class _Block(_Plain):
     """`with profiler:`"""
 
     def end(self, error: BaseException | None) -> None:
-        if self.call:
-            self.call.name_first_stream("train", {})  # markers count even with no loop
-            if error is None and not self.job.latest_passes:
+        if self.recording:
+            self.recording.name_first_stream("train", {})  # markers count even with no loop
+            if error is None and not self.host_info.latest_passes:
                 self.faults.warn(
                     "no loop",
                     "no step was timed: loop over profiler.iterate(loader), or use profiler.step().",
@@ -210,12 +210,12 @@ class _Epoch(_Plain):
         self._updates = self.model_hooks.count_updates()
 
     def _end_batch(self) -> None:
-        assert self.call
+        assert self.recording
         hooks = self.model_hooks
-        if self._batches == 1 and self.pass_ not in self.call.passes and len(self.call.passes) > 1:
+        if self._batches == 1 and self.pass_ not in self.recording.passes and len(self.recording.passes) > 1:
             self.faults.warn(  # the outer loop's step ended after one batch of this one
                 "zip",
-                f"{self.stream} is read in step with {self.call.current.name}, so it counts as that "
+                f"{self.stream} is read in step with {self.recording.current.name}, so it counts as that "
                 "stream's data. Write profiler.iterate(zip(a, b)).",
             )
             self.close_pass()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ..record.accounts import PHASE, Account
+from ..record.labels import PHASE, SpanLabel
 from ..record.passes import Pass
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Dispatch, is_own
@@ -93,7 +93,7 @@ class Transformers(Adapter):
             self.close_pass(
                 is_complete=False
             )  # auto_find_batch_size starts again after running out of memory
-            if self.call is None:  # not earlier: the checkpoint to resume from is loaded only now
+            if self.recording is None:  # not earlier: the checkpoint to resume from is loaded only now
                 self.start(name, resumed=step > 0, first_step=step, title=self._title())
                 if deepspeed := getattr(trainer.accelerator, "deepspeed_engine_wrapped", None):
                     self.time(deepspeed.engine, "step", PHASE["optimizer"])  # it runs inside `backward`
@@ -162,9 +162,9 @@ class Transformers(Adapter):
 
 
 class _Callbacks(Dispatch):
-    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, Account | None]:
+    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, SpanLabel | None]:
         is_timed = is_own(member, event, ("transformers",), ("TrainerCallback",))
-        return member, self.account(name, event) if is_timed else None
+        return member, self.label(name, event) if is_timed else None
 
 
 ADAPTER = Transformers

@@ -89,8 +89,8 @@ def supervisor_starts() -> dict[str, int]:
     """For each supervisor that may restart this job, a number that changes when it does."""
     starts = {}
     restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
-    if (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal() and restarts.isdecimal():
-        starts[f"slurm {job}"] = int(restarts)
+    if (host_info := os.environ.get("SLURM_JOB_ID", "")).isdecimal() and restarts.isdecimal():
+        starts[f"slurm {host_info}"] = int(restarts)
     # An agent keeps one folder, with a random name, and starts each worker in a new process group.
     # Its restart count would not do: it leaves out the restarts that another node caused.
     if agent := re.search(r"(\w+)[/\\]attempt_\d+", os.environ.get("TORCHELASTIC_ERROR_FILE", ""), re.ASCII):

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar, overload
 
 import torch
 from msgspec import Struct
@@ -13,15 +13,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction
 from ..text import storable
-from .accounts import PHASE, Account
-from .cycle import Cycle, finite_numbers
+from ..tracing.cycle import Cycle, finite_numbers
+from .labels import PHASE, SpanLabel
+from .recorder import Recorder
 from .timeline import Span
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
 
 DEFAULT_ACTIONS = (WARMUP, ACTIVE, ACTIVE_AND_SAVE)
 MAX_OPEN = 1_000
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Open(Struct, gc=False, eq=False):
@@ -33,71 +33,86 @@ class _Open(Struct, gc=False, eq=False):
 
 
 class Marker:
-    """Get one from `profiler.marker(name)`. Where it cannot record, it does nothing.
+    """Times a piece of your code. Get one from `profiler.marker(name)`.
 
-    with profiler.marker("decode"):
-        ...
+    It is a context manager and a decorator. Where it cannot record, as in a loader's worker, it does nothing.
 
-    @profiler.marker("augment")
-    def augment(image): ...
+    Example:
+        >>> with profiler.marker("decode"):
+        ...     image = decode(data)
+        >>> @profiler.marker("augment")
+        ... def augment(image): ...
     """
 
     def __init__(
         self,
-        recorder: "Recorder | None" = None,
-        account: Account = PHASE["other"],
+        recorder: Recorder | None = None,
+        label: SpanLabel = PHASE["other"],
         actions: Iterable[ProfilerAction] = DEFAULT_ACTIONS,
         record_instant_on_start: bool = False,
         record_instant_on_finish: bool = False,
     ) -> None:
-        self.name = account.composer_name or account.name
+        self.name = label.composer_name or label.name
         self.record_instant_on_start = record_instant_on_start
         self.record_instant_on_finish = record_instant_on_finish
-        self._recorder, self._account = recorder, account
+        self._recorder, self._label = recorder, label
         self._actions = tuple(map(ProfilerAction, actions))
         self._open: list[_Open] = []
 
     @property
     def categories(self) -> tuple[str, ...]:
-        return self._account.categories
+        """The categories under which the trace and the handlers show it."""
+        return self._label.categories
 
     @categories.setter
     def categories(self, categories: Iterable[str]) -> None:
-        if self._account.kind != "phase":
-            self._account.categories = tuple(map(storable, categories))
+        if self._label.kind != "phase":
+            self._label.categories = tuple(map(storable, categories))
 
     def start(self) -> None:
-        if is_dynamo_compiling() or (recorder := self._recorder) is None or (call := recorder.call) is None:
+        """Begins a span, which lasts until `finish`.
+
+        Example:
+            >>> marker.start()
+            >>> save_samples()
+            >>> marker.finish()
+        """
+        if (
+            is_dynamo_compiling()
+            or (recorder := self._recorder) is None
+            or (recording := recorder.recording) is None
+        ):
             return
         if len(self._open) >= MAX_OPEN:
             recorder.faults.warn(
                 "open markers", f"{self.name} was started {MAX_OPEN:,} times and not finished."
             )
             recorder.timeline.open_markers.discard(self._open.pop(0).span)
-        account, timeline, owner = self._account, recorder.timeline, _task_or_thread()
+        label, timeline, owner = self._label, recorder.timeline, _task_or_thread()
         is_in_loop = get_ident() == timeline.thread
-        if account.kind == "phase" and not is_in_loop:  # another thread takes no time from the loop
-            account = recorder.accounts.get("marker", account.name)
-        is_wanted = call.current.action in self._actions
+        if label.kind == "phase" and not is_in_loop:  # another thread takes no time from the loop
+            label = recorder.labels.get("marker", label.name)
+        is_wanted = recording.current.action in self._actions
         is_announced = is_wanted and bool(recorder.listeners.active)
         if is_announced:
             self._announce("process_duration_event", is_start=True)
-        if account.kind in ("phase", "callback"):
-            self._open.append(_Open(owner, timeline.enter(account), True, None, is_announced))
+        if label.kind in ("phase", "callback"):
+            self._open.append(_Open(owner, timeline.enter(label), True, None, is_announced))
         else:
-            span = Span(account, timeline.clock())
+            span = Span(label, timeline.clock())
             if is_in_loop:
                 timeline.open_markers.add(span)
             if cycle := self._cycle() if is_wanted else None:
-                span.anchor = cycle.open(account, span.start)
+                span.anchor = cycle.open(label, span.start)
             self._open.append(_Open(owner, span, False, cycle, is_announced))
         if self.record_instant_on_start:
             self.instant()
 
     def finish(self) -> None:
+        """Ends the span that `start` began last. With no span open, it does nothing."""
         if is_dynamo_compiling() or (recorder := self._recorder) is None or (opened := self._take()) is None:
             return
-        if recorder.call is None:
+        if recorder.recording is None:
             return
         span, timeline = opened.span, recorder.timeline
         if self.record_instant_on_finish:
@@ -119,6 +134,11 @@ class Marker:
             self._announce("process_duration_event", is_start=False)
 
     def instant(self) -> None:
+        """Marks this moment in the trace, if the step is traced.
+
+        Example:
+            >>> profiler.marker("cache miss").instant()
+        """
         if is_dynamo_compiling() or not self._is_wanted():
             return
         assert self._recorder
@@ -127,7 +147,14 @@ class Marker:
         self._announce("process_instant_event")
 
     def counter(self, values: Mapping[str, Any]) -> None:
-        """Values may be numbers or one-element tensors. Those that are not finite are left out."""
+        """Adds values to a graph in the trace, if the step is traced.
+
+        Args:
+            values: Numbers or one-element tensors, by name. Those that are not finite are left out.
+
+        Example:
+            >>> profiler.marker("queue").counter({"length": len(queue)})
+        """
         if is_dynamo_compiling() or not self._is_wanted():
             return
         assert self._recorder
@@ -149,7 +176,12 @@ class Marker:
     def __exit__(self, *exception: object) -> None:
         self.finish()
 
+    @overload
+    def __call__(self, func: Function) -> Function: ...
+    @overload
+    def __call__(self, func: None = None) -> "Marker": ...
     def __call__(self, func: Callable[..., Any] | None = None) -> Any:
+        """Returns the function, with each of its calls timed."""
         if func is None:  # used as @marker()
             return self
         if inspect.iscoroutinefunction(func):
@@ -189,12 +221,14 @@ class Marker:
         return None
 
     def _is_wanted(self) -> bool:
-        call = self._recorder and self._recorder.call
-        return bool(call and call.current.action in self._actions)
+        recording = self._recorder and self._recorder.recording
+        return bool(recording and recording.current.action in self._actions)
 
     def _cycle(self) -> Cycle | None:
-        call = self._recorder and self._recorder.call
-        return call.tracer.cycle if call and call.current.action not in (SKIP, WARMUP) else None
+        recording = self._recorder and self._recorder.recording
+        return (
+            recording.tracer.cycle if recording and recording.current.action not in (SKIP, WARMUP) else None
+        )
 
     def _announce(self, method: str, **details: Any) -> None:
         if self._recorder:

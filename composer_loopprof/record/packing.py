@@ -10,7 +10,7 @@ from ..phases import PHASES
 from ..store.schema import CALL, ROW
 from .timeline import Row
 
-# An account with more calls in one step keeps its extremes and this many groups of the rest.
+# A label with more calls in one step keeps its extremes and this many groups of the rest.
 CALL_GROUPS = 8
 _SMALL_ROW = 64
 
@@ -27,7 +27,7 @@ def pack_row(row: Row) -> PackedRow:
     if len(spans) > _SMALL_ROW:
         calls = [_pack_call(*group) for group in _grouped_calls(row)]
     else:
-        calls = [_pack_call(span.account.id, 1, span.own) for span in spans if span.account.has_row]
+        calls = [_pack_call(span.label.id, 1, span.own) for span in spans if span.label.has_row]
     head = _HEAD.pack(
         row.epoch, row.step, row.stream, row.flags, len(spans), len(calls), row.start, *row.phases
     )
@@ -44,19 +44,19 @@ def tables(rows: list[PackedRow], origin: int) -> tuple[np.ndarray, np.ndarray]:
 
     columns = np.frombuffer(b"".join([calls for _, calls in rows]), "q").reshape(-1, 3).T
     calls = np.empty(columns.shape[1], CALL)
-    calls["account"], calls["count"], calls["seconds"] = columns[0], columns[1], columns[2] / 1e9
+    calls["label"], calls["count"], calls["seconds"] = columns[0], columns[1], columns[2] / 1e9
     return table, calls
 
 
 def _grouped_calls(row: Row) -> Iterator[tuple[int, int, int]]:
-    by_account = defaultdict(list)
+    by_label = defaultdict(list)
     for span in row.spans:
-        if span.account.has_row:
-            by_account[span.account.id].append(span.own)
-    for account, times in by_account.items():
+        if span.label.has_row:
+            by_label[span.label.id].append(span.own)
+    for label, times in by_label.items():
         times.sort()
         middle, size = times[1:-1], len(times) // CALL_GROUPS + 1
         groups = [times[:1], *(middle[at : at + size] for at in range(0, len(middle), size)), times[1:][-1:]]
-        yield from ((account, len(group), sum(group)) for group in groups if group)
-    for account, (calls, time) in dict(row.overflow or {}).items():
-        yield account, calls, time
+        yield from ((label, len(group), sum(group)) for group in groups if group)
+    for label, (calls, time) in dict(row.overflow or {}).items():
+        yield label, calls, time

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..phases import PHASES
 from ..schedule import SKIP, ProfilerAction, TorchSchedule
 from ..text import counted, duration, printable
-from .accounts import Account
+from .labels import SpanLabel
 from .timeline import Row, Span, Timeline, no_time
 
 # No one accumulates gradients over more batches. Past this, the update that we wait for is not coming.
@@ -79,15 +79,15 @@ class Pass:
         """Whether the open step has had a batch, and waits for the optimizer."""
         return 0 < self.batches_without_update < MAX_BATCHES_PER_STEP
 
-    def switch(self, account: Account | None) -> None:
-        """Ends the stretch of time that the last switch began, and charges the next to the account."""
+    def switch(self, label: SpanLabel | None) -> None:
+        """Ends the stretch of time that the last switch began, and charges the next to the label."""
         if self.stretch is not None:
             self.timeline.leave(self.stretch)
-        self.stretch = None if account is None else self.timeline.enter(account)
+        self.stretch = None if label is None else self.timeline.enter(label)
 
-    def is_in(self, account: Account) -> bool:
-        """Whether the last switch was to this account, and nothing else has begun since."""
-        return self.stretch is self.timeline.top and self.timeline.top.account is account
+    def is_in(self, label: SpanLabel) -> bool:
+        """Whether the last switch was to this label, and nothing else has begun since."""
+        return self.stretch is self.timeline.top and self.timeline.top.label is label
 
     @property
     def row(self) -> Row:

@@ -18,19 +18,20 @@ from ..store.runs import node_name, pid_space
 from ..store.schema import Header
 from ..text import ranges, storable
 from ..tracing import saver as saving
+from ..tracing import torch_session
+from ..tracing.exporter import Exporter
+from ..tracing.listeners import Listeners
+from ..tracing.requests import SlowdownWatch
 from ..tracing.saver import Saver
-from . import clock, torch_session
-from .accounts import PHASE, Accounts
-from .call import Call
+from ..tracing.tracer import Tracer, why_never_active
+from . import clock
 from .collectors import COLLECTORS, Collector, Context
-from .demands import SlowdownWatch
 from .environment import launch_id, machine, placement, supervisor_starts
-from .exporter import Exporter
-from .job import Job
-from .journal import Journal
-from .listeners import Listeners
+from .host_info import HostInfo
+from .labels import PHASE, SpanLabels
+from .recording import Recording
 from .timeline import Timeline
-from .tracer import Tracer, why_never_active
+from .writer import RecordWriter
 
 # Storage that takes longer than this for a small write is taken to hang.
 STORAGE_PATIENCE_S = 30
@@ -45,7 +46,7 @@ _recorders: "list[weakref.ref[Recorder]]" = []
 class Ending:
     """A call that has succeeded on rank 0, for its closing table."""
 
-    call: Call
+    recording: Recording
     attempt: Attempt
     rows: int  # in the record, those of earlier calls included
     traces: int
@@ -59,65 +60,65 @@ class Recorder:
     def __init__(self, settings: Settings, announce: Callable[[Ending], None]) -> None:
         self.settings = settings
         self.faults = Faults()
-        self.accounts = Accounts(self.faults)
+        self.labels = SpanLabels(self.faults)
         self.listeners = Listeners(self.faults, self.timestamp)
         self.timeline = Timeline()
-        self.job: Job | None = None
+        self.host_info: HostInfo | None = None
         self.attempt: Attempt | None = None
-        self.call: Call | None = None
+        self.recording: Recording | None = None
         self._announce = announce
-        self._writers: _Writers | None = None
+        self._parts: _AttemptParts | None = None
         self._inherited: object = None
         _recorders[:] = [*(known for known in _recorders if known() is not None), weakref.ref(self)]
 
     @contextmanager
-    def recording(self, job: Job, traces_every_stream: bool = False) -> Iterator[Call | None]:
+    def record(self, host_info: HostInfo, traces_every_stream: bool = False) -> Iterator[Recording | None]:
         """Brackets a call of the user's. Yields None if it cannot be recorded."""
-        if self.call is not None:  # an evaluation from inside training, or another thread's loop
-            yield self.call if self.timeline.thread == threading.get_ident() else None
+        if self.recording is not None:  # an evaluation from inside training, or another thread's loop
+            yield self.recording if self.timeline.thread == threading.get_ident() else None
             return
         with ExitStack() as stack:
             with self.faults.guard("starting the profiler"):
-                if job is not self.job or self._writers is None:
-                    self._writers = self._start_attempt(job)
-                self._open_call(self._writers, traces_every_stream, stack)
-            yield self.call
+                if host_info is not self.host_info or self._parts is None:
+                    self._parts = self._start_attempt(host_info)
+                self._begin_recording(self._parts, traces_every_stream, stack)
+            yield self.recording
 
     @property
     def first_batch(self) -> int:
         """Where the current pass was resumed."""
-        return self.call.current.first_batch if self.call else 0
+        return self.recording.current.first_batch if self.recording else 0
 
     def flush(self) -> bool:
         """Writes the record up to now, and tells whether its storage answers."""
-        return self._writers is None or self._writers.journal.flush(STORAGE_PATIENCE_S)
+        return self._parts is None or self._parts.writer.flush(STORAGE_PATIENCE_S)
 
     def timestamp(self) -> Any:
         """Gives the host's own timestamp, for file names and trace handlers."""
-        if self.job and self.job.timestamp:
-            return self.job.timestamp()
-        return getattr(self.call and self.call.current.state, "timestamp", None)
+        if self.host_info and self.host_info.timestamp:
+            return self.host_info.timestamp()
+        return getattr(self.recording and self.recording.current.state, "timestamp", None)
 
-    def _start_attempt(self, job: Job) -> "_Writers":
-        if self.job is not None:
+    def _start_attempt(self, host_info: HostInfo) -> "_AttemptParts":
+        if self.host_info is not None:
             self.faults.seen.clear()
         settings, faults, place = self.settings, self.faults, placement()
-        fields = {**place, "run_name": job.run_name}
-        attempt = Attempt(fill(settings.folder, fields), _header(job, place), faults)
+        fields = {**place, "run_name": host_info.run_name}
+        attempt = Attempt(fill(settings.folder, fields), _header(host_info, place), faults)
         rank = place["rank"]
         if settings.ranks and min(settings.ranks) >= place["world_size"] and rank == 0:
             faults.warn("ranks", f"no rank traces: this job has none of the ranks {ranges(settings.ranks)}.")
-        journal, saver = Journal(attempt, self.accounts, faults), Saver(attempt, job.upload, faults)
+        writer, saver = RecordWriter(attempt, self.labels, faults), Saver(attempt, host_info.upload, faults)
         exporter = Exporter(settings, saver, fields, self.listeners, faults)
         tracer = Tracer(settings, self.timeline, exporter, saver, faults, rank, self.timestamp)
         context = Context(
             settings=settings,
-            job=job,
+            host_info=host_info,
             faults=faults,
             timeline=self.timeline,
-            accounts=self.accounts,
+            labels=self.labels,
             attempt=attempt,
-            journal=journal,
+            writer=writer,
             tracer=tracer,
             listeners=self.listeners,
         )
@@ -126,123 +127,127 @@ class Recorder:
             c: BackgroundThread(c.name, faults, c.tick, c.interval_s) for c in collectors if c.interval_s
         }
         slowdown = SlowdownWatch(settings.slowdown) if settings.slowdown and tracer.rank_traces else None
-        self.job, self.attempt = job, attempt
+        self.host_info, self.attempt = host_info, attempt
         trace_folder = exporter.folder_of(settings.outputs[0])
-        return _Writers(job, attempt, journal, saver, tracer, slowdown, trace_folder, collectors, threads)
+        return _AttemptParts(
+            host_info, attempt, writer, saver, tracer, slowdown, trace_folder, collectors, threads
+        )
 
-    def _open_call(self, writers: "_Writers", traces_every_stream: bool, stack: ExitStack) -> None:
+    def _begin_recording(self, parts: "_AttemptParts", traces_every_stream: bool, stack: ExitStack) -> None:
         self.listeners.use(self.settings.handlers)
         self.timeline.reset(threading.get_ident())
-        writers.tracer.start(writers.job.cuda_device())
-        streams = self.settings.trace_streams if writers.tracer.rank_traces else frozenset()
-        call = Call(
+        parts.tracer.start(parts.host_info.cuda_device())
+        streams = self.settings.trace_streams if parts.tracer.rank_traces else frozenset()
+        recording = Recording(
             self.timeline,
-            self.accounts,
-            writers.journal,
-            writers.tracer,
+            self.labels,
+            parts.writer,
+            parts.tracer,
             streams,
             traces_every_stream,
-            writers.slowdown,
+            parts.slowdown,
         )
-        call.row_watchers.append(writers.tracer.row_ends)
+        recording.row_watchers.append(parts.tracer.row_ends)
         pid = os.getpid()
 
         def close(error_type: object, *_: object) -> None:
             if os.getpid() == pid:  # a forked child may leave through the same block
                 with self.faults.guard("stopping the profiler"):
-                    self._close_call(writers, call, succeeded=error_type is None)
+                    self._end_recording(parts, recording, succeeded=error_type is None)
 
         stack.push(close)
-        self.call = call
-        writers.journal.start()
-        writers.saver.start()
-        for collector in writers.collectors:
+        self.recording = recording
+        parts.writer.start()
+        parts.saver.start()
+        for collector in parts.collectors:
             with self.faults.guard(f"the {collector.name}"):
-                collector.start(call)
-        for collector, thread in writers.threads.items():
+                collector.start(recording)
+        for collector, thread in parts.threads.items():
             thread.start()
             thread.submit(collector.tick)
 
-    def _close_call(self, writers: "_Writers", call: Call, succeeded: bool) -> None:
+    def _end_recording(self, parts: "_AttemptParts", recording: Recording, succeeded: bool) -> None:
         """Ends a call. A signal's exception cuts the waiting short, and nothing of ours stays hooked."""
         patience = _Patience(saving.PATIENCE_S if succeeded else PATIENCE_AFTER_ERROR_S)
         try:
             try:
                 with self.faults.guard("stopping the profiler"):
-                    call.close(succeeded)
+                    recording.close(succeeded)
             finally:
-                self.call = None
+                self.recording = None
                 self.timeline.reset(thread=None)
             if succeeded:
-                self._warn_if_never_active(writers, call)
-            if writers.journal.flush(patience.for_storage()):
-                writers.saver.wait(patience.left)
+                self._warn_if_never_active(parts, recording)
+            if parts.writer.flush(patience.for_storage()):
+                parts.saver.wait(patience.left)
             else:
                 patience.use_up()
         except BaseException:
             succeeded, patience = False, _Patience(1)
-            writers.tracer.end_cycle(is_whole=False)
+            parts.tracer.end_cycle(is_whole=False)
             raise
         finally:
-            self._stop_writers(writers, call, succeeded, patience)
+            self._stop_parts(parts, recording, succeeded, patience)
 
-    def _stop_writers(self, writers: "_Writers", call: Call, succeeded: bool, patience: "_Patience") -> None:
+    def _stop_parts(
+        self, parts: "_AttemptParts", recording: Recording, succeeded: bool, patience: "_Patience"
+    ) -> None:
         """Stops the collectors, writes the record's end, prints the closing table and ends the threads."""
         with ExitStack() as threads:
-            threads.callback(writers.journal.stop)
-            threads.callback(writers.saver.stop)
-            for thread in writers.threads.values():
+            threads.callback(parts.writer.stop)
+            threads.callback(parts.saver.stop)
+            for thread in parts.threads.values():
                 threads.callback(thread.stop)
-            for collector in reversed(writers.collectors):
+            for collector in reversed(parts.collectors):
                 with self.faults.guard(f"the {collector.name}"):
                     collector.stop(succeeded)
-            writers.journal.end_gap()
-            writers.journal.add_event("finished" if succeeded else "failed")
-            has_answered = writers.journal.flush(patience.for_storage())
+            parts.writer.end_gap()
+            parts.writer.add_event("finished" if succeeded else "failed")
+            has_answered = parts.writer.flush(patience.for_storage())
             if has_answered:
-                writers.saver.upload_last_files(patience.left())
-                for collector, thread in writers.threads.items():
+                parts.saver.upload_last_files(patience.left())
+                for collector, thread in parts.threads.items():
                     thread.run(collector.tick, patience.for_storage())
-            if succeeded and call.steps.total() and writers.attempt.header.rank == 0:
-                keep, saved = self.settings.outputs[0].keep, writers.saver.saved
+            if succeeded and recording.steps.total() and parts.attempt.header.rank == 0:
+                keep, saved = self.settings.outputs[0].keep, parts.saver.saved
                 traces = saved if keep < 0 else min(saved, keep)
-                rows = writers.journal.row_count
-                ending = Ending(call, writers.attempt, rows, traces, writers.trace_folder, has_answered)
+                rows = parts.writer.row_count
+                ending = Ending(recording, parts.attempt, rows, traces, parts.trace_folder, has_answered)
                 if has_answered:
-                    writers.journal.run(lambda: self._announce(ending), patience.for_storage())
+                    parts.writer.run(lambda: self._announce(ending), patience.for_storage())
                 else:
                     self._announce(ending)
 
-    def _warn_if_never_active(self, writers: "_Writers", call: Call) -> None:
-        is_silent_by_choice = not writers.tracer.rank_traces or self.settings.trace_streams == frozenset()
-        if call.steps.total() and not (is_silent_by_choice or writers.tracer.has_tried or writers.slowdown):
-            reason = why_never_active(self.settings, set(call.steps), call.longest_traced_pass)
+    def _warn_if_never_active(self, parts: "_AttemptParts", recording: Recording) -> None:
+        is_silent_by_choice = not parts.tracer.rank_traces or self.settings.trace_streams == frozenset()
+        if recording.steps.total() and not (is_silent_by_choice or parts.tracer.has_tried or parts.slowdown):
+            reason = why_never_active(self.settings, set(recording.steps), recording.longest_traced_pass)
             self.faults.warn(
                 "inactive", f"no trace was saved, because the schedule never became active: {reason}."
             )
 
     def _after_fork(self) -> None:
         """Goes inert in a forked child, such as a loader's worker."""
-        self.accounts.after_fork()
-        if self.call is not None and self._writers:
-            if self._writers.tracer.cycle:
+        self.labels.after_fork()
+        if self.recording is not None and self._parts:
+            if self._parts.tracer.cycle:
                 torch_session.silence_in_forked_child()
-            for collector in self._writers.collectors:
+            for collector in self._parts.collectors:
                 collector.after_fork()
         # Freeing the parent's session or CUDA events here could crash.
-        self._inherited = (self._inherited, self.call, self._writers)
-        self.call = self.job = self._writers = None
+        self._inherited = (self._inherited, self.recording, self._parts)
+        self.recording = self.host_info = self._parts = None
         self.listeners.active = []
         self.timeline.reset(thread=None)
 
 
 @dataclass(frozen=True)
-class _Writers:
+class _AttemptParts:
     """The parts that live for one attempt."""
 
-    job: Job
+    host_info: HostInfo
     attempt: Attempt
-    journal: Journal
+    writer: RecordWriter
     saver: Saver
     tracer: Tracer
     slowdown: SlowdownWatch | None
@@ -268,10 +273,10 @@ class _Patience:
         self._deadline = time.monotonic()
 
 
-def _header(job: Job, place: dict[str, int]) -> Header:
+def _header(host_info: HostInfo, place: dict[str, int]) -> Header:
     return Header(
-        run_name=storable(job.run_name),
-        host=job.host,
+        run_name=storable(host_info.run_name),
+        host=host_info.host,
         rank=place["rank"],
         world_size=place["world_size"],
         node=node_name(),
@@ -279,15 +284,15 @@ def _header(job: Job, place: dict[str, int]) -> Header:
         pid_space=pid_space(),
         launch=launch_id(),
         starts=supervisor_starts(),
-        resumed=bool(job.resumed),  # a restored state may hold NumPy's numbers
-        first_step=int(job.first_step),
-        machine=machine(job.cuda_device()),
+        resumed=bool(host_info.resumed),  # a restored state may hold NumPy's numbers
+        first_step=int(host_info.first_step),
+        machine=machine(host_info.cuda_device()),
         span_cost_s=_span_cost(),
         started=time.time(),
         has_events=True,
-        title=job.title and storable(job.title),
-        collectives_in_other=job.collectives_in_other,
-        evaluated_first=job.evaluated_first,
+        title=host_info.title and storable(host_info.title),
+        collectives_in_other=host_info.collectives_in_other,
+        evaluated_first=host_info.evaluated_first,
     )
 
 

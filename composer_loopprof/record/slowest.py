@@ -43,5 +43,5 @@ class SlowestSteps:
 
 def _tree(row: Row) -> list[tuple[int, float, float]]:
     spans = heapq.nlargest(MAX_SLOW_STEP_SPANS, row.spans, key=lambda span: span.end - span.start)
-    tree = [(s.account.id, (s.start - row.start) / 1e9, (s.end - s.start) / 1e9) for s in spans]
+    tree = [(s.label.id, (s.start - row.start) / 1e9, (s.end - s.start) / 1e9) for s in spans]
     return sorted(tree, key=lambda span: (span[1], -span[2]))

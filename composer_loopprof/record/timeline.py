@@ -9,17 +9,17 @@ from msgspec import Struct
 
 from ..phases import PHASES
 from . import clock
-from .accounts import PHASE, Account
+from .labels import PHASE, SpanLabel
 
 OPEN = -1
 MAX_SPANS_PER_ROW = 10_000
 
 
 class Span(Struct, gc=False, eq=False):
-    account: Account
+    label: SpanLabel
     start: int
     parent: Any = None
-    ledger: Any = None  # the phase totals that it is credited to when it ends
+    phase_totals: Any = None  # the phase totals that it is credited to when it ends
     own: int = 0
     end: int = OPEN
     anchor: Any = None
@@ -35,16 +35,16 @@ class Row(Struct, gc=False, eq=False):
     start: int
     phases: list[int]
     spans: list[Span]
-    # Calls and time by account, of the spans past the limit.
+    # Calls and time by label, of the spans past the limit.
     overflow: dict[int, tuple[int, int]] | None = None
 
     def add(self, span: Span) -> None:
         if len(self.spans) < MAX_SPANS_PER_ROW:
             self.spans.append(span)
-        elif span.account.has_row:
+        elif span.label.has_row:
             self.overflow = overflow = self.overflow or {}
-            calls, time = overflow.get(span.account.id, (0, 0))
-            overflow[span.account.id] = (calls + 1, time + span.own)
+            calls, time = overflow.get(span.label.id, (0, 0))
+            overflow[span.label.id] = (calls + 1, time + span.own)
 
 
 no_time = ([0] * len(PHASES)).copy
@@ -71,12 +71,12 @@ class Timeline:
         # The training thread's. They take no time from the spans around them.
         self.open_markers: set[Span] = set()
 
-    def enter(self, account: Account) -> Span:
+    def enter(self, label: SpanLabel) -> Span:
         now = self.clock()
         top = self.top
         top.own += now - self.since
         self.since = now
-        self.top = span = Span(account, now, top, self.row.phases)
+        self.top = span = Span(label, now, top, self.row.phases)
         if self.watchers:
             for watcher in self.watchers:
                 watcher.entered(span)
@@ -94,7 +94,7 @@ class Timeline:
             self.top = span.parent
         else:
             self._unlink(span)
-        span.ledger[span.account.phase] += span.own
+        span.phase_totals[span.label.phase] += span.own
         spans = self.row.spans
         if len(spans) < MAX_SPANS_PER_ROW:
             spans.append(span)

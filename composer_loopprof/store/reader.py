@@ -13,20 +13,20 @@ from ..text import counted, duration
 from . import frames, live
 from .notes import CycleNote
 from .runs import AttemptFile
-from .schema import INTERNED, ROW, TABLES, AccountInfo, Chunk, Event, Header, SlowStep, Stack, unpack
+from .schema import INTERNED, ROW, TABLES, Chunk, Event, Header, LabelInfo, SlowStep, Stack, unpack
 
 T = TypeVar("T")
 
 
 @dataclass
 class Record:
-    """Times count from the first attempt's start; accounts, streams and rows are numbered across attempts."""
+    """Times count from the first attempt's start; labels, streams and rows are numbered across attempts."""
 
     header: Header
     loaders: dict[str, dict[str, Any]]  # by stream, in the order of the streams' ids
     tables: dict[str, np.ndarray]  # the schema's TABLES
     # What the INTERNED columns refer to.
-    accounts: list[AccountInfo]
+    labels: list[LabelInfo]
     quantity_names: list[str]
     stacks: list[Stack]
     # The first row of each attempt.
@@ -34,7 +34,7 @@ class Record:
     slow_steps: list[SlowStep]
     events: list[Event]
     warnings: list[str]
-    # The stream and account of each handler that a host declared, whether or not it ran.
+    # The stream and label of each handler that a host declared, whether or not it ran.
     expected: list[tuple[int, int]]
 
     def __post_init__(self) -> None:
@@ -46,9 +46,9 @@ class Record:
         return np.repeat(np.arange(len(self.rows), dtype=np.int32), self.rows["calls"])
 
     @cached_property
-    def call_accounts(self) -> np.ndarray:
+    def call_labels(self) -> np.ndarray:
         """A copy that is quick to search."""
-        return np.ascontiguousarray(self.calls["account"])
+        return np.ascontiguousarray(self.calls["label"])
 
 
 def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> Record:
@@ -97,9 +97,9 @@ class _Joined:
                 if packed := getattr(chunk, name):
                     self._buffers[name] += unpack(packed, dtype)
             for step in chunk.slow_steps:
-                spans = [(ids["account"][account], start, length) for account, start, length in step.spans]
+                spans = [(ids["label"][label], start, length) for label, start, length in step.spans]
                 self._slow_steps.append(SlowStep(first_row + step.row, spans))
-            self._expected += [(ids["stream"][s], ids["account"][account]) for s, account in chunk.expected]
+            self._expected += [(ids["stream"][s], ids["label"][label]) for s, label in chunk.expected]
             self.warnings += chunk.warnings
             events += chunk.events
         for name, dtype in TABLES.items():

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..phases import PHASES
 
@@ -26,13 +26,13 @@ ROW = np.dtype(
     ]
 )
 # `count` calls of similar length that took `seconds` together.
-CALL = np.dtype([("account", "<u2"), ("count", "<u4"), ("seconds", "<f4")])
+CALL = np.dtype([("label", "<u2"), ("count", "<u4"), ("seconds", "<f4")])
 DEVICE = np.dtype([("row", "<i8"), ("phases", "<f4", len(PHASES))])
 SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
 # What a step worked on, such as 32 of "samples".
 QUANTITY = np.dtype([("row", "<i8"), ("quantity", "<u2"), ("value", "<f8")])
-# For how long, in one row and account, the loop was seen at one stack.
-STACK_SAMPLE = np.dtype([("row", "<i8"), ("account", "<u2"), ("stack", "<u4"), ("seconds", "<f4")])
+# For how long, in one row and label, the loop was seen at one stack.
+STACK_SAMPLE = np.dtype([("row", "<i8"), ("label", "<u2"), ("stack", "<u4"), ("seconds", "<f4")])
 
 # Each table under its field in `Chunk`. When attempts are joined, columns are renumbered by their names:
 # `row`, `start` and `time` move on, and `stream` and those in INTERNED are looked up again.
@@ -45,7 +45,7 @@ TABLES = {
     "stack_samples": STACK_SAMPLE,
 }
 # The columns that hold a position in a list, with that list's field in `Chunk`.
-INTERNED = {"account": "accounts", "quantity": "quantity_names", "stack": "stacks"}
+INTERNED = {"label": "labels", "quantity": "quantity_names", "stack": "stacks"}
 
 # A file, a line and a function for each frame, outermost first.
 Stack = tuple[tuple[str, int, str], ...]
@@ -93,11 +93,11 @@ class Header(Struct, kw_only=True):
     evaluated_first: bool = False  # whether the process's attempt before this one belongs to the same run
 
 
-# Kinds of account whose time lies inside the phases, and interrupts whichever one is open.
+# Kinds of label whose time lies inside the phases, and interrupts whichever one is open.
 OVERLAPPING_KINDS = frozenset({"gc"})
 
 
-class AccountInfo(Struct, frozen=True, array_like=True):
+class LabelInfo(Struct, frozen=True, array_like=True):
     """Something that time is charged to. Its id is its position among those of the file."""
 
     kind: str  # phase, callback, marker, gap, gc, step or pass
@@ -106,7 +106,7 @@ class AccountInfo(Struct, frozen=True, array_like=True):
     phase: int
 
     @property
-    def label(self) -> str:
+    def title(self) -> str:
         return f"{self.name} at {self.event}" if self.event else self.name
 
     @property
@@ -121,7 +121,7 @@ class StreamInfo(Struct):
 
 
 class SlowStep(Struct):
-    """A step's whole span tree: (account, start from the step's, length), in seconds."""
+    """A step's whole span tree: (label, start from the step's, length), in seconds."""
 
     row: int
     spans: list[tuple[int, float, float]]
@@ -140,7 +140,7 @@ class Chunk(Struct, omit_defaults=True):
     """What is new since the last flush. The first chunk has only the header."""
 
     header: Header | None = None
-    accounts: list[AccountInfo] = []
+    labels: list[LabelInfo] = field(default=[], name="accounts")
     streams: list[StreamInfo] = []
     rows: bytes = b""
     calls: bytes = b""
@@ -148,7 +148,7 @@ class Chunk(Struct, omit_defaults=True):
     samples: bytes = b""
     slow_steps: list[SlowStep] = []
     warnings: list[str] = []
-    # (stream, account) of the handlers that a host has, whether or not they ever run.
+    # (stream, label) of the handlers that a host has, whether or not they ever run.
     expected: list[tuple[int, int]] = []
     events: list[Event] = []
     quantity_names: list[str] = []

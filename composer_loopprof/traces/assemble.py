@@ -6,6 +6,7 @@ from statistics import median
 
 from msgspec import structs
 
+from ..store.schema import OVERLAPPING_KINDS
 from .nesting import SIDE_TRACK_STRIDE, nest
 from .pending import ANCHOR, Mark, PendingTrace
 from .repairs import STEP, repair
@@ -77,13 +78,15 @@ def _without(span: Interval, pauses: list[Interval]) -> Iterator[Interval]:
 
 def _events_of(job: PendingTrace, placed: list[Placed], pauses: list[Interval]) -> Iterator[Event]:
     pid = job.pid
-    gc_track = job.training_thread + 100 * SIDE_TRACK_STRIDE
-    if any(mark.kind == "gc" for mark in job.marks):
-        yield metadata("thread_name", pid, gc_track, name="garbage collection")
+    # What overlaps the phases would break their nesting, so each kind has a track of its own.
+    overlapping = {mark.kind: mark.name for mark in job.marks if mark.kind in OVERLAPPING_KINDS}
+    tracks = {kind: job.training_thread + n * SIDE_TRACK_STRIDE for n, kind in enumerate(overlapping, 100)}
+    for kind, name in overlapping.items():
+        yield metadata("thread_name", pid, tracks[kind], name=name)
     for thread, name in job.thread_names.items():
         yield metadata("thread_name", pid, thread, name=name)
     for mark, start, end in placed:
-        tid = gc_track if mark.kind == "gc" else mark.thread or job.training_thread
+        tid = tracks.get(mark.kind) or mark.thread or job.training_thread
         if mark.kind == "counter":
             yield Event("C", mark.name, "counter", pid, tid, start, args=raw(mark.values))
         elif mark.kind == "instant":

@@ -15,7 +15,7 @@ ANCHOR = "loopprof#"
 class Mark(Struct, omit_defaults=True):
     """A span, instant or counter of ours, in wall-clock nanoseconds."""
 
-    kind: str  # an account's kind, or event, instant or counter
+    kind: str  # a label's kind, or event, instant or counter
     name: str
     start: int
     end: int = 0

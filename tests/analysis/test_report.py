@@ -14,7 +14,7 @@ from composer_loopprof.analysis.stats import stats
 from composer_loopprof.phases import PHASES
 from composer_loopprof.store import frames
 from composer_loopprof.store.names import RECORDS
-from composer_loopprof.store.schema import AccountInfo, Chunk
+from composer_loopprof.store.schema import Chunk, LabelInfo
 from tests.views.page.reading import page_of
 
 from .support import add, report_of, together
@@ -52,9 +52,9 @@ def test_slowest_steps_come_first_with_the_part_that_grew():
 
 def test_a_handler_that_never_ran_is_not_triggered():
     (record,) = Path(write_run("run", steps=10), RECORDS).glob("*.record")
-    known = sum(len(chunk.accounts) for chunk in frames.read(record, Chunk))
-    account = AccountInfo("callback", "save", "completed", PHASES.index("callbacks"))
-    frames.append(record, Chunk(accounts=[account], expected=[(0, 0), (0, known)]))
+    known = sum(len(chunk.labels) for chunk in frames.read(record, Chunk))
+    label = LabelInfo("callback", "save", "completed", PHASES.index("callbacks"))
+    frames.append(record, Chunk(labels=[label], expected=[(0, 0), (0, known)]))
     summary = load("run")
     rows = {row["name"]: row for row in summary.to_dict()["streams"]["train"]["callbacks"]}
     assert (rows["save"]["count"], rows["save"]["mean_s"], rows["Callback0"]["count"]) == (0, None, 10)

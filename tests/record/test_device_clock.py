@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 
 from composer_loopprof import Profiler, cyclic_schedule, load
-from tests.support.core import open_pass, recording, short_run, step
+from tests.support.core import open_pass, recorded, short_run, step
 from tests.support.traces import names, spans, trace_paths
 
 
@@ -84,10 +84,10 @@ def gpu(request, monkeypatch):
 
 def train(gpu, steps=20, profiler=None, device=0, **work):
     profiler = profiler or Profiler(trace_streams=[])
-    with recording(profiler, device=torch.device("cuda", device)) as call:
-        stream = open_pass(call)
+    with recorded(profiler, device=torch.device("cuda", device)) as recording:
+        stream = open_pass(recording)
         for number in range(steps):
-            with step(call, stream, number):
+            with step(recording, stream, number):
                 for phase, action in work.items():
                     with profiler.marker(phase):
                         action()
@@ -148,10 +148,10 @@ def test_a_cpu_run_leaves_cuda_alone_and_reports_no_device_time(monkeypatch):
 
 def test_steps_that_stay_slower_after_a_cycle_are_reported(clock, loopprof):
     profiler = Profiler(cyclic_schedule(skip_first=20))
-    with recording(profiler) as call:
-        stream = open_pass(call)
+    with recorded(profiler) as recording:
+        stream = open_pass(recording)
         for number in range(60):
-            with step(call, stream, number):
+            with step(recording, stream, number):
                 clock.advance(100 if number < 20 else 115)
     assert load("run").to_dict()["overhead"]["slower_after_cycle"] == approx(0.15, abs=0.01)
     assert "TEARDOWN_CUPTI" in loopprof("report", "run")[1]

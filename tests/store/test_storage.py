@@ -23,8 +23,8 @@ EVERY_THIRD = cyclic_schedule(warmup=1, active=2, repeat=0)
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr("composer_loopprof.record.journal.FLUSH_EVERY_S", 0.01)
-    monkeypatch.setattr("composer_loopprof.record.journal._RETRY_FOR_S", 0.2)
+    monkeypatch.setattr("composer_loopprof.record.writer.FLUSH_EVERY_S", 0.01)
+    monkeypatch.setattr("composer_loopprof.record.writer._RETRY_FOR_S", 0.2)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("scratch")))
 
 
@@ -133,7 +133,7 @@ def test_a_frozen_folder_holds_up_neither_the_loop_nor_its_end(freeze, warned, m
 
 
 def test_rows_past_the_limit_are_a_gap_in_the_report(freeze, warned, monkeypatch):
-    monkeypatch.setattr("composer_loopprof.record.journal.MAX_UNWRITTEN_ROWS", 20)
+    monkeypatch.setattr("composer_loopprof.record.writer.MAX_UNWRITTEN_ROWS", 20)
     fit(Profiler(folder="run", trace_streams=[]), 200, at={1: freeze, 150: freeze.thaw})
     lost = [int(line.split("a gap of ")[1].split()[0]) for line in report()["damage"]]
     assert lost and sum(lost) + steps() == 200

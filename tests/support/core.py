@@ -3,33 +3,33 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from composer_loopprof.record.job import Job
+from composer_loopprof.record.host_info import HostInfo
 from composer_loopprof.record.passes import Timestamp
 
 
 @contextmanager
-def recording(profiler, **job):
-    with profiler._recorder.recording(Job("test", "run", **job)) as call:
-        yield call
+def recorded(profiler, **host_info):
+    with profiler._recorder.record(HostInfo("test", "run", **host_info)) as recording:
+        yield recording
 
 
-def open_pass(call, name="train", epoch=0):
-    return call.open_pass(name, epoch, SimpleNamespace(timestamp=Timestamp(), dataloader_len=None), {})
+def open_pass(recording, name="train", epoch=0):
+    return recording.open_pass(name, epoch, SimpleNamespace(timestamp=Timestamp(), dataloader_len=None), {})
 
 
 @contextmanager
-def step(call, stream, number):
+def step(recording, stream, number):
     stream.state.timestamp.batch = stream.state.timestamp.batch_in_epoch = number
-    call.begin_step(stream, number)
+    recording.begin_step(stream, number)
     yield
-    call.end_step(stream)
+    recording.end_step(stream)
 
 
 def short_run(profiler, steps=6):
     import torch
 
-    with recording(profiler) as call:
-        stream = open_pass(call)
+    with recorded(profiler) as recording:
+        stream = open_pass(recording)
         for number in range(steps):
-            with step(call, stream, number), profiler.marker("forward"):
+            with step(recording, stream, number), profiler.marker("forward"):
                 torch.ones(2).exp()

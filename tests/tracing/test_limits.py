@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from composer_loopprof import Profiler, ProfilerAction, cyclic_schedule
-from composer_loopprof.record.memory_watch import MemoryWatch
+from composer_loopprof.tracing.memory_watch import MemoryWatch
 from tests.support.loop import fit, report
 from tests.support.traces import assert_nested, names, trace_paths, traced_steps
 
@@ -34,7 +34,7 @@ def test_a_finished_cycle_keeps_no_session_and_no_tensor():
 
 @pytest.mark.parametrize(("action", "traced"), [("active", [[0, 1, 2, 3]]), ("warmup", [])])
 def test_a_cycle_that_never_ends_is_cut(warned, monkeypatch, action, traced):
-    monkeypatch.setattr("composer_loopprof.record.tracer.MAX_CYCLE_STEPS", 4)
+    monkeypatch.setattr("composer_loopprof.tracing.tracer.MAX_CYCLE_STEPS", 4)
     fit(Profiler(lambda _: ProfilerAction(action), folder="run"), 12)
     assert len(warned) == 1 and "limit" in warned[0]
     assert traced_steps("run") == traced and report()["streams"]["train"]["traced_steps"] == 4
@@ -42,7 +42,7 @@ def test_a_cycle_that_never_ends_is_cut(warned, monkeypatch, action, traced):
 
 def test_one_huge_step_is_cut_in_its_middle(warned, monkeypatch):
     used = [10**9]
-    monkeypatch.setattr("composer_loopprof.record.tracer.MAX_CYCLE_BYTES", 10**6)
+    monkeypatch.setattr("composer_loopprof.tracing.tracer.MAX_CYCLE_BYTES", 10**6)
     monkeypatch.setattr(MemoryWatch, "_private_bytes", lambda self: used[0])
 
     def huge():
@@ -62,7 +62,7 @@ def test_one_huge_step_is_cut_in_its_middle(warned, monkeypatch):
 
 def test_memory_that_the_steps_take_in_the_warm_up_is_not_the_cycles(warned, monkeypatch):
     used = [10**9]
-    monkeypatch.setattr("composer_loopprof.record.tracer.MAX_CYCLE_BYTES", 10**6)
+    monkeypatch.setattr("composer_loopprof.tracing.tracer.MAX_CYCLE_BYTES", 10**6)
     monkeypatch.setattr(MemoryWatch, "_private_bytes", lambda self: used[0])
     fit(Profiler(folder="run"), at={0: lambda: used.insert(0, 10**10)}, each=lambda _: time.sleep(0.03))
     assert traced_steps("run") == [[1, 2, 3, 4]] and not warned

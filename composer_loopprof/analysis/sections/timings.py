@@ -49,16 +49,16 @@ def _phases(stream: Stream) -> dict[str, PhaseRow]:
 def _rows(stream: Stream, kind: str) -> list[CallRow]:
     nothing = np.zeros(0, int)
     rows = {a: _row(stream, Calls(a, nothing, nothing, nothing)) for a in stream.expected if a.kind == kind}
-    rows.update((calls.account, _row(stream, calls)) for calls in stream.calls(kind))
+    rows.update((calls.label, _row(stream, calls)) for calls in stream.calls(kind))
     return sorted(rows.values(), key=lambda row: -row["total_s"])
 
 
 def _row(stream: Stream, calls: Calls) -> CallRow:
-    account = calls.account
+    label = calls.label
     numbers = stats(calls.seconds, stream.numbers[calls.row], stream.is_traced[calls.row], calls.count)
-    if account.kind == "callback":
-        return {"name": account.name, "event": account.event, "phase": PHASES[account.phase], **numbers}
-    return {"name": account.name, **numbers}
+    if label.kind == "callback":
+        return {"name": label.name, "event": label.event, "phase": PHASES[label.phase], **numbers}
+    return {"name": label.name, **numbers}
 
 
 def _slowest_steps(stream: Stream) -> list[SlowStepRow]:

@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from typing import Any, ClassVar
 
-from ...record.accounts import PHASE, Account
-from ...record.call import Call
-from ...record.job import Job
+from ...record.host_info import HostInfo
+from ...record.labels import PHASE, SpanLabel
 from ...record.passes import Pass
 from ...record.recorder import Recorder
+from ...record.recording import Recording
 from .model_hooks import ModelHooks, check_model_and_optimizer
 from .patching import ADAPTER_ATTRIBUTE, Handle, keep_out_of_copies, patch_method, require, timed
 from .workload import Workload, length_of, loader_facts, samples_in
@@ -17,7 +17,7 @@ from .workload import Workload, length_of, loader_facts, samples_in
 DATA = PHASE["data"]
 
 # Those of all Profilers that are recording a call.
-_recording: "list[Adapter]" = []
+_active: "list[Adapter]" = []
 
 
 def adapter_on(trainer: Any) -> "Adapter | None":
@@ -46,7 +46,7 @@ class Adapter:
 
     def __init__(self, profiler: Any, recorder: Recorder, host: Any = None) -> None:
         self.profiler, self.recorder, self.host = profiler, recorder, host
-        self.timeline, self.accounts, self.faults = recorder.timeline, recorder.accounts, recorder.faults
+        self.timeline, self.labels, self.faults = recorder.timeline, recorder.labels, recorder.faults
         self.settings = recorder.settings
         self.model_hooks = ModelHooks(self.timeline, self.faults)
         self.stream: str | None = None
@@ -54,9 +54,9 @@ class Adapter:
         self._attached = Workload()
         self._attachment = ExitStack()
         # These last for one call.
-        self.job: Job
+        self.host_info: HostInfo
         self.stack = ExitStack()
-        self.call: Call | None = None
+        self.recording: Recording | None = None
         self.pass_: Pass | None = None
         # The calls that are running, outermost first. The host's callbacks may make further ones.
         self.methods: list[str] = []
@@ -112,7 +112,7 @@ class Adapter:
             return original(*args, **kwargs)
 
     def _gives_way(self) -> bool:
-        return self.is_automatic and any(not other.is_automatic for other in list(_recording))
+        return self.is_automatic and any(not other.is_automatic for other in list(_active))
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
         """Puts the patches of one call in place. It, or one of them, calls `start`."""
@@ -127,58 +127,58 @@ class Adapter:
 
         Args:
             train_stream: The stream that trains; None if the call only evaluates or predicts.
-            facts: Fields of `Job`, such as `first_step`.
+            facts: Fields of `HostInfo`, such as `first_step`.
         """
         self.record(train_stream, **facts)
-        if self.call and train_stream:
-            self.call.name_first_stream(train_stream, {})
+        if self.recording and train_stream:
+            self.recording.name_first_stream(train_stream, {})
 
     def record(self, train_stream: str | None, **facts: Any) -> None:
         """As `start`, but leaves it to the first pass to name the call's first stream."""
-        job = self._job_for(
-            Job(self.NAME.lower(), device=self.workload().find_device(), **facts), train_stream
+        host_info = self._host_info_for(
+            HostInfo(self.NAME.lower(), device=self.workload().find_device(), **facts), train_stream
         )
-        self.call = self.stack.enter_context(self.recorder.recording(job, train_stream is None))
-        self.job = job
-        job.has_trained = job.has_trained or train_stream is not None
-        _recording.append(self)
-        self.stack.callback(_recording.remove, self)
-        self.stack.push(self._end_call)
-        if self.call and self.settings.lost:
+        self.recording = self.stack.enter_context(self.recorder.record(host_info, train_stream is None))
+        self.host_info = host_info
+        host_info.has_trained = host_info.has_trained or train_stream is not None
+        _active.append(self)
+        self.stack.callback(_active.remove, self)
+        self.stack.push(self._end_recording)
+        if self.recording and self.settings.lost:
             lost = ", ".join(self.settings.lost)
             self.faults.warn(
                 "copy", f"this Profiler is a copy, and goes without what could not be pickled: {lost}."
             )
 
-    def _job_for(self, described: Job, train_stream: str | None) -> Job:
+    def _host_info_for(self, described: HostInfo, train_stream: str | None) -> HostInfo:
         """Returns the job that the Profiler has, if this call goes on with it, and else the new one."""
-        job = self.recorder.job
-        if job and self.recorder.call:  # inside another call
-            return job
-        if job is None or job.owner is not described.owner:
+        host_info = self.recorder.host_info
+        if host_info and self.recorder.recording:  # inside another call
+            return host_info
+        if host_info is None or host_info.owner is not described.owner:
             return described
-        if described.resumed and not job.resumed and train_stream and not job.has_trained:
+        if described.resumed and not host_info.resumed and train_stream and not host_info.has_trained:
             described.evaluated_first = True
             return described
-        job.device = described.device
-        return job
+        host_info.device = described.device
+        return host_info
 
-    def _end_call(self, error_type: object, *_: object) -> None:
+    def _end_recording(self, error_type: object, *_: object) -> None:
         try:
             self.close_pass(is_complete=error_type is None)
         finally:
-            self.call = None
+            self.recording = None
 
     @property
     def is_recording(self) -> bool:
         """Whether a call is being recorded, and this is its thread."""
-        return self.call is not None and self.timeline.thread == get_ident()
+        return self.recording is not None and self.timeline.thread == get_ident()
 
     # Passes
 
     def steps_so_far(self, stream: str) -> int:
         """Counts the steps that a stream has had in this attempt."""
-        latest = self.job.latest_passes.get(stream)
+        latest = self.host_info.latest_passes.get(stream)
         return latest.steps_before + latest.steps if latest else 0
 
     def new_pass(
@@ -207,17 +207,17 @@ class Adapter:
             facts: What the host knows of the loader beyond its settings.
             is_main: Whether it is traced by default, if that is not so of the call's first stream.
         """
-        assert self.call
-        if latest := self.job.latest_passes.get(stream):
+        assert self.recording
+        if latest := self.host_info.latest_passes.get(stream):
             goes_on = first_batch > 0 or latest.steps == 0
             epoch = max(epoch, latest.epoch if goes_on else latest.epoch + 1)
         facts = loader_facts(loader) | (facts or {})
         # A host's restored state may hold NumPy's numbers, which the files cannot.
-        pass_ = self.call.open_pass(stream, int(epoch), state, facts, int(first_step), is_main)
+        pass_ = self.recording.open_pass(stream, int(epoch), state, facts, int(first_step), is_main)
         pass_.profiler, pass_.first_batch = self.profiler, int(first_batch)
         pass_.dataloader_len = length_of(loader) if length is None else length
         pass_.steps_before = self.steps_so_far(stream)
-        self.job.latest_passes[stream] = pass_
+        self.host_info.latest_passes[stream] = pass_
         return pass_
 
     def open_pass(self, stream: str, loader: Any, **place: Any) -> None:
@@ -228,8 +228,8 @@ class Adapter:
 
     def close_pass(self, is_complete: bool = True) -> None:
         pass_, self.pass_ = self.pass_, None
-        if pass_ and self.call and self.is_recording:
-            self.call.close_pass(pass_, is_complete=is_complete)
+        if pass_ and self.recording and self.is_recording:
+            self.recording.close_pass(pass_, is_complete=is_complete)
 
     @contextmanager
     def inner_passes(self, *normal_flow: type[BaseException]) -> Iterator[None]:
@@ -249,16 +249,16 @@ class Adapter:
 
     # Steps
 
-    def switch(self, account: Account | None) -> None:
+    def switch(self, label: SpanLabel | None) -> None:
         if self.pass_:
-            self.pass_.switch(account)
+            self.pass_.switch(label)
 
     def begin_step(self) -> None:
         """Ends the stretch that `switch` began, and begins a step unless one is open."""
-        if self.call and (pass_ := self.pass_):
+        if self.recording and (pass_ := self.pass_):
             pass_.switch(None)
             if pass_.step is None:
-                self.call.begin_step(pass_)
+                self.recording.begin_step(pass_)
 
     def begin_fetch(self, is_last: bool = False) -> None:
         """Begins a data wait. The fetch that is known to find the loader empty is no step."""
@@ -269,26 +269,26 @@ class Adapter:
 
     def got_batch(self, batch: Any, samples: float | None = None, tokens: int | None = None) -> None:
         """Counts a batch for the innermost step. A host that knows its size passes that too."""
-        if self.call and self.is_recording:
-            self.call.count(samples=samples_in(batch) if samples is None else samples, tokens=tokens)
+        if self.recording and self.is_recording:
+            self.recording.count(samples=samples_in(batch) if samples is None else samples, tokens=tokens)
 
     def end_batch(self, awaits_update: bool = False) -> None:
         """Ends the step, unless gradients are accumulating and the optimizer has yet to run."""
-        if self.call and (pass_ := self.pass_):
+        if self.recording and (pass_ := self.pass_):
             pass_.batches_without_update = pass_.batches_without_update + 1 if awaits_update else 0
             if not pass_.is_accumulating:
-                self.call.end_step(pass_)
+                self.recording.end_step(pass_)
 
     def end_batches(self) -> None:
         """Notes that the loader is empty. An open step with no batch was only the fetch that found out."""
-        if self.call and (pass_ := self.pass_):
+        if self.recording and (pass_ := self.pass_):
             pass_.switch(None)
-            self.call.end_step(pass_, has_batch=pass_.is_accumulating)
-            self.call.end_batches(pass_)
+            self.recording.end_step(pass_, has_batch=pass_.is_accumulating)
+            self.recording.end_batches(pass_)
 
     def cut_step_short(self) -> None:
-        if self.call and self.pass_:
-            self.call.end_step(self.pass_, is_complete=False)
+        if self.recording and self.pass_:
+            self.recording.end_step(self.pass_, is_complete=False)
 
     # Patches, which last until the call ends
 
@@ -298,13 +298,13 @@ class Adapter:
     def patch(self, owner: Any, name: str, replacement: Callable[..., Any], *arguments: Any) -> None:
         patch_method(self.stack, owner, name, replacement, *arguments)
 
-    def time(self, owner: Any, name: str, account: Account) -> None:
-        self.patch(owner, name, timed, self.timeline, account)
+    def time(self, owner: Any, name: str, label: SpanLabel) -> None:
+        self.patch(owner, name, timed, self.timeline, label)
 
     def time_callback(self, owner: Any, name: str, event: str) -> None:
-        self.time(owner, event, self.accounts.get("callback", name, event, "callbacks"))
+        self.time(owner, event, self.labels.get("callback", name, event, "callbacks"))
 
     @property
-    def replay(self) -> Account:
-        """The account of the batches that a resumed job reads again and drops. They are no data wait."""
-        return self.accounts.get("gap", "replaying batches")
+    def replay(self) -> SpanLabel:
+        """The label of the batches that a resumed job reads again and drops. They are no data wait."""
+        return self.labels.get("gap", "replaying batches")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from ...record.accounts import Account
+from ...record.labels import SpanLabel
 from ...record.recorder import Recorder
 from ...record.timeline import Span
 
@@ -81,14 +81,14 @@ class Dispatch:
     def __init__(
         self, recorder: Recorder, owner: Any, attribute: str, stand_in: type[StandIn] = StandIn
     ) -> None:
-        self._timeline, self._accounts, self._faults = recorder.timeline, recorder.accounts, recorder.faults
+        self._timeline, self._labels, self._faults = recorder.timeline, recorder.labels, recorder.faults
         self._attributes, self._attribute, self._stand_in = vars(owner), attribute, stand_in(self)
         self._real: Any = None
         self._event: Any = None
         self._span: Span | None = None  # of the callback that is running
         self._names = Names()
         # By event and id. Each plan comes with its member, or the id could be reused.
-        self._plans: defaultdict[Any, dict[int, tuple[Any, Account | None, Any]]] = defaultdict(dict)
+        self._plans: defaultdict[Any, dict[int, tuple[Any, SpanLabel | None, Any]]] = defaultdict(dict)
 
     def run(self, event: Any, dispatcher: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls the host's dispatcher for one event. A callback may do so again."""
@@ -110,9 +110,9 @@ class Dispatch:
     def each(self, members: Any) -> Iterator[Any]:
         event = self._event
         for member in members:
-            given, account, _ = self._plans[event].get(id(member)) or self._learn(member, members, event)
-            if account is not None:
-                self._span = self._timeline.enter(account)
+            given, label, _ = self._plans[event].get(id(member)) or self._learn(member, members, event)
+            if label is not None:
+                self._span = self._timeline.enter(label)
             yield given
             self._leave()
 
@@ -121,7 +121,7 @@ class Dispatch:
             self._timeline.leave(self._span)
             self._span = None
 
-    def _learn(self, member: Any, members: Any, event: Any) -> tuple[Any, Account | None, Any]:
+    def _learn(self, member: Any, members: Any, event: Any) -> tuple[Any, SpanLabel | None, Any]:
         with self._faults.guard("timing a callback"):
             if member not in (names := self.names(event)):
                 names.update(members)
@@ -135,13 +135,13 @@ class Dispatch:
     def names(self, event: Any) -> Names:
         return self._names
 
-    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, Account | None]:
-        """What the dispatcher is given in the member's place, and the account to charge, if any."""
+    def plan(self, member: Any, name: str, event: Any) -> tuple[Any, SpanLabel | None]:
+        """What the dispatcher is given in the member's place, and the label to charge, if any."""
         raise NotImplementedError
 
-    def account(self, name: str, event: str, saves_checkpoints: bool = False) -> Account:
+    def label(self, name: str, event: str, saves_checkpoints: bool = False) -> SpanLabel:
         phase = "checkpoint" if saves_checkpoints else "callbacks"
-        return self._accounts.get("callback", name, event, phase)
+        return self._labels.get("callback", name, event, phase)
 
 
 def is_a(instance: Any, *class_names: str) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ...faults import Faults
-from ...record.accounts import PHASE
+from ...record.labels import PHASE
 from ...record.timeline import OPEN, Span, Timeline
 from .patching import keep_out_of_copies, patch_method, require, timed
 from .workload import Workload
@@ -91,8 +91,8 @@ class ModelHooks:
     def _forward_starts(self, model: Any, inputs: Any) -> None:
         if not is_dynamo_compiling() and (timeline := self._timeline).thread == get_ident():
             # What a callback does with the model is that callback's time.
-            account = timeline.top.account
-            is_claimed = account is _FORWARD or account.kind == "callback"
+            label = timeline.top.label
+            is_claimed = label is _FORWARD or label.kind == "callback"
             self._open.append(None if is_claimed else timeline.enter(_FORWARD))
 
     def _forward_ends(self, model: Any, inputs: Any, output: Any) -> None:
@@ -113,7 +113,7 @@ class ModelHooks:
         """On a GPU this runs on autograd's thread, while the training thread waits in `backward()`."""
         if is_dynamo_compiling() or (timeline := self._timeline).thread is None:
             return
-        if (self._backward is None or self._backward.end != OPEN) and timeline.top.account.kind != "callback":
+        if (self._backward is None or self._backward.end != OPEN) and timeline.top.label.kind != "callback":
             if self._is_training:
                 self.backwards += 1
             self._backward = timeline.enter(_BACKWARD)
@@ -128,7 +128,7 @@ class ModelHooks:
 
     def _update_starts(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_dynamo_compiling() and (timeline := self._timeline).thread == get_ident():
-            self._open.append(None if timeline.top.account.kind == "callback" else timeline.enter(_OPTIMIZER))
+            self._open.append(None if timeline.top.label.kind == "callback" else timeline.enter(_OPTIMIZER))
 
     def _update_ends(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_dynamo_compiling() and self._timeline.thread == get_ident():

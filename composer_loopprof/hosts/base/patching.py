@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from threading import get_ident
 from typing import Any
 
-from ...record.accounts import Account
+from ...record.labels import SpanLabel
 from ...record.timeline import Timeline
 
 # The attribute under which a trainer holds its adapter.
@@ -103,12 +103,12 @@ def argument(
 
 
 def timed(
-    timeline: Timeline, account: Account, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    timeline: Timeline, label: SpanLabel, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Calls the function, and charges its time to the account if this is the training thread."""
+    """Calls the function, and charges its time to the label if this is the training thread."""
     if timeline.thread != get_ident():
         return function(*args, **kwargs)
-    span = timeline.enter(account)
+    span = timeline.enter(label)
     try:
         return function(*args, **kwargs)
     finally:

@@ -14,10 +14,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ...faults import log
 from ...phases import PHASES
-from ...record.accounts import PHASE, Account
-from ...record.listeners import Listeners
+from ...record.labels import PHASE, SpanLabel
 from ...record.passes import Pass
 from ...record.signals import keeping_signals
+from ...tracing.listeners import Listeners
 from ..base.adapter import DATA, Adapter, adapter_on
 from ..base.patching import Handle, argument, require, timed
 from ..base.workload import Workload
@@ -125,7 +125,7 @@ class Composer(Adapter):
                 self._close_handlers = weakref.finalize(
                     trainer, _close, self._listeners, self._state, trainer.logger
                 )
-            self._listeners.call("run_event", event, self._state, trainer.logger)
+            self._listeners.notify("run_event", event, self._state, trainer.logger)
 
     def run_on(self, trainer: Any, method: str, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs one of the Trainer's CALLS, which may come from a callback inside another."""
@@ -169,9 +169,9 @@ class Composer(Adapter):
             collectives_in_other=True,
             owner=state,
         )
-        if self.call is None:
+        if self.recording is None:
             return
-        self._markers.begin_call(self.call)
+        self._markers.begin_recording(self.recording)
         self.stack.callback(self._markers.end_call)
         self._optimizers_running, self._timed_spec = 0, None
         self._after = {
@@ -184,8 +184,8 @@ class Composer(Adapter):
             self.stack.callback(setattr, state, "profiler", self.profiler)
         self._patch_trainer()
 
-    def _gap(self, after: str) -> Account:
-        return self.accounts.get("gap", f"after {after}")
+    def _gap(self, after: str) -> SpanLabel:
+        return self.labels.get("gap", f"after {after}")
 
     def _patch_trainer(self) -> None:
         trainer, state = self.host, self._state
@@ -207,15 +207,15 @@ class Composer(Adapter):
                 self.stack.enter_context(optimizer.register_step_pre_hook(self._optimizer_starts))
                 self.stack.enter_context(optimizer.register_step_post_hook(self._optimizer_ends))
 
-    def switch(self, account: Account | None) -> None:
+    def switch(self, label: SpanLabel | None) -> None:
         """Switches the innermost pass: Composer fires events outside its own passes too."""
-        if self.call:
-            self.call.current.switch(account)
+        if self.recording:
+            self.recording.current.switch(label)
 
     def _run_event(self, run: Callable[[Any], Any], event: Any) -> Any:
         if self.events_running or not self.is_recording:
             return run(event)  # fired by a callback: part of that callback's work, not of the loop
-        assert self.call
+        assert self.recording
         event = Event(event)
         name = event.value
         self.switch(None)
@@ -223,7 +223,7 @@ class Composer(Adapter):
             self._open_pass(_PASS_STARTS[name])
         elif name == "fit_start":
             self._state.profiler = self.profiler
-            self.call.name_first_stream(self._state.dataloader_label, {})
+            self.recording.name_first_stream(self._state.dataloader_label, {})
         elif name == "fit_end":
             self._close_pass("train")
         self.events_running += 1
@@ -231,12 +231,12 @@ class Composer(Adapter):
             result = run(event)
             if self._listeners.active:
                 arguments = ("run_event", event, self._state, self.host.logger)
-                timed(self.timeline, PHASE["profiler"], self._listeners.call, *arguments)
+                timed(self.timeline, PHASE["profiler"], self._listeners.notify, *arguments)
         finally:
             self.events_running -= 1
         if name in _STEP_ENDS:
             if pass_ := self._passes.get(_STEP_ENDS[name]):
-                self.call.end_step(pass_)
+                self.recording.end_step(pass_)
         elif name in _PASS_ENDS:
             self._close_pass(_PASS_ENDS[name], unless_in_step=True)
         else:
@@ -247,10 +247,10 @@ class Composer(Adapter):
         if mode in self._passes and (self._passes[mode].step or self._state.dataloader_label is None):
             return  # a stray event in mid-step
         self._close_pass(mode)
-        state, label = self._state, str(self._state.dataloader_label)
+        state, stream = self._state, str(self._state.dataloader_label)
         if mode == "train":
             pass_ = self.new_pass(
-                label,
+                stream,
                 state.dataloader,
                 epoch=int(state.timestamp.epoch),
                 first_step=int(state.timestamp.batch),
@@ -259,8 +259,8 @@ class Composer(Adapter):
                 facts=self._transforms(),
             )
         else:
-            label = "train_eval" if label == "train" else label
-            pass_ = self.new_pass(label, state.dataloader, state=_StreamState(state, mode))
+            stream = "train_eval" if stream == "train" else stream
+            pass_ = self.new_pass(stream, state.dataloader, state=_StreamState(state, mode))
         self.pass_ = self._passes[mode] = pass_
 
     def _transforms(self) -> dict[str, Any]:
@@ -275,10 +275,10 @@ class Composer(Adapter):
 
     def _close_pass(self, mode: str, unless_in_step: bool = False) -> None:
         pass_ = self._passes.get(mode)
-        if pass_ is None or self.call is None or (unless_in_step and pass_.step):
+        if pass_ is None or self.recording is None or (unless_in_step and pass_.step):
             return
         del self._passes[mode]
-        self.call.close_pass(pass_)
+        self.recording.close_pass(pass_)
         self.pass_ = next(reversed(self._passes.values()), None)
         if pass_.steps:
             with self.faults.guard("logging the timings"):
@@ -295,11 +295,11 @@ class Composer(Adapter):
 
     def _batches(self, iterate: Callable[[Any], Iterator[Any]], trainer_mode: Any) -> Iterator[Any]:
         """Wraps the Trainer's generator, which fires BEFORE_DATALOADER, fetches and syncs the ranks."""
-        mode, state, call = trainer_mode.value, self._state, self.call
-        assert call
+        mode, state, recording = trainer_mode.value, self._state, self.recording
+        assert recording
         self.switch(None)
         pass_ = self._passes.get(mode)
-        if pass_ is None or pass_.steps or pass_ not in call.passes:  # a resume has no EPOCH_START
+        if pass_ is None or pass_.steps or pass_ not in recording.passes:  # a resume has no EPOCH_START
             self._open_pass(mode)
         pass_ = self._passes[mode]
         is_replayed = (
@@ -311,7 +311,7 @@ class Composer(Adapter):
 
         def begin_fetch() -> None:
             if fetches >= replays and fetches != length:
-                call.begin_step(pass_)
+                recording.begin_step(pass_)
 
         def open_loader() -> Iterator[Any]:
             state._dataloader = loader
@@ -334,13 +334,13 @@ class Composer(Adapter):
                 self.switch(DATA)  # the batch's transforms
             yield batch
             self.switch(None)
-            call.end_step(pass_)
+            recording.end_step(pass_)
             fetches += 1
             begin_fetch()
         self.switch(None)
         self._markers.finish_event("event/dataloader")
-        call.end_step(pass_, has_batch=False)
-        call.end_batches(pass_)
+        recording.end_step(pass_, has_batch=False)
+        recording.end_batches(pass_)
 
     def _prepare_collective(self, move: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Ends the data wait: evaluation sums the ranks' samples before a batch's first event."""
@@ -362,7 +362,7 @@ class Composer(Adapter):
     def _count_samples(self, count: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Counts the batch. The schedulers step next; they cannot be wrapped, as they go into checkpoints."""
         self._optimizers_running = 0
-        if self.timeline.top.account.kind == "phase":
+        if self.timeline.top.label.kind == "phase":
             self.switch(None)
         samples, tokens = argument(args, kwargs, 0, "num_samples"), argument(args, kwargs, 1, "num_tokens")
         self.got_batch(self._state.batch, samples, tokens)
@@ -379,8 +379,8 @@ class Composer(Adapter):
 
 def _close(listeners: Listeners, state: Any, logger: Any) -> None:
     with keeping_signals():  # it may run as the Trainer's finalizer
-        listeners.call("close", state, logger)
-        listeners.call("post_close")
+        listeners.notify("close", state, logger)
+        listeners.notify("post_close")
 
 
 class _Opener:

@@ -9,13 +9,13 @@ from typing import Any
 from composer import Callback, Event
 from composer.callbacks import CheckpointSaver
 
-from ...record.accounts import Account
-from ...record.call import Call
-from ...record.listeners import Listeners
+from ...record.labels import SpanLabel
 from ...record.markers import Marker
 from ...record.recorder import Recorder
+from ...record.recording import Recording
 from ...schedule import ACTIVE_AND_SAVE, ProfilerAction
 from ...text import storable
+from ...tracing.listeners import Listeners
 from ..base.callbacks import Names
 from ..base.patching import timed
 from .binding import NO_MARKER
@@ -24,26 +24,26 @@ from .binding import NO_MARKER
 class _EventSpan:
     """`event/batch` and its like. Only trace handlers see these; the timings have phases in their place."""
 
-    def __init__(self, call: Call, listeners: Listeners, name: str, actions: Any) -> None:
-        self._call, self._listeners = call, listeners
-        self._account = Account(-1, "event", name, "", 0)
+    def __init__(self, recording: Recording, listeners: Listeners, name: str, actions: Any) -> None:
+        self._recording, self._listeners = recording, listeners
+        self._label = SpanLabel(-1, "event", name, "", 0)
         self._actions = (*map(ProfilerAction, actions), ACTIVE_AND_SAVE)
         self._is_announced = False
 
     def start(self) -> None:
         self.finish()  # the engine's calls are not always balanced
-        self._call.open_host_span(self._account)
-        if self._call.current.action in self._actions:
+        self._recording.open_host_span(self._label)
+        if self._recording.current.action in self._actions:
             self._announce(is_start=True)
 
     def finish(self) -> None:
-        self._call.close_host_span(self._account)
+        self._recording.close_host_span(self._label)
         if self._is_announced:
             self._announce(is_start=False)
 
     def _announce(self, is_start: bool) -> None:
         self._is_announced = is_start
-        self._listeners.announce("process_duration_event", self._account.name, (), is_start=is_start)
+        self._listeners.announce("process_duration_event", self._label.name, (), is_start=is_start)
 
 
 class EngineMarkers:
@@ -51,20 +51,20 @@ class EngineMarkers:
 
     def __init__(self, recorder: Recorder, state: Any, on_load: Callable[[], None]) -> None:
         self._recorder, self._state, self._on_load = recorder, state, on_load
-        self._timeline, self._listeners, self._accounts = (
+        self._timeline, self._listeners, self._labels = (
             recorder.timeline,
             recorder.listeners,
-            recorder.accounts,
+            recorder.labels,
         )
         self._handlers = recorder.settings.handlers
         self._names = Names()
-        self._call: Call | None = None
+        self._recording: Recording | None = None
         # By event, then by instance. None for a hook that the callback has not overridden: most of them.
-        self._hooks: defaultdict[str, dict[int, tuple[Account, Marker] | None]] = defaultdict(dict)
+        self._hooks: defaultdict[str, dict[int, tuple[SpanLabel, Marker] | None]] = defaultdict(dict)
         self._events: dict[str, _EventSpan] = {}
 
-    def begin_call(self, call: Call) -> None:
-        self._call = call
+    def begin_recording(self, recording: Recording) -> None:
+        self._recording = recording
         self._hooks.clear()
         self._is_debugging = bool(os.environ.get("ENGINE_DEBUG"))
 
@@ -72,7 +72,7 @@ class EngineMarkers:
         for span in reversed(self._events.values()):
             span.finish()
         self._events.clear()
-        self._call = None
+        self._recording = None
 
     def finish_event(self, name: str) -> None:
         if span := self._events.get(name):
@@ -86,13 +86,13 @@ class EngineMarkers:
 
     def marker(self, name: str, actions: Any, algorithm: Any) -> Any:
         """Returns the marker that the engine asks for, for an event or for an algorithm."""
-        if self._call is None:
+        if self._recording is None:
             if name == "event/load":
                 self._on_load()
             return NO_MARKER
         if name.startswith("event/"):
             if self._handlers and name not in self._events:
-                self._events[name] = _EventSpan(self._call, self._listeners, name, actions)
+                self._events[name] = _EventSpan(self._recording, self._listeners, name, actions)
             return self._events.get(name, NO_MARKER)
         if algorithm is None:
             return NO_MARKER
@@ -119,15 +119,15 @@ class EngineMarkers:
             else:
                 timed(timeline, timer[0], callback.run_event, event, engine.state, engine.logger)
 
-    def _add(self, kind: str, instance: Any, event: str) -> tuple[Account, Marker] | None:
+    def _add(self, kind: str, instance: Any, event: str) -> tuple[SpanLabel, Marker] | None:
         name, timer = self.name_of(instance), None
         if not (kind == "callback" and _inherits(instance, "run_event", event)):
             phase = "checkpoint" if isinstance(instance, CheckpointSaver) else "callbacks"
-            account = self._accounts.get("callback", name, event, phase)
+            label = self._labels.get("callback", name, event, phase)
             class_name = storable(type(instance).__name__)
-            account.composer_name = f"{kind}/{class_name}/event/{event}"
-            account.categories = (event, class_name)
-            timer = account, Marker(self._recorder, account)
+            label.composer_name = f"{kind}/{class_name}/event/{event}"
+            label.categories = (event, class_name)
+            timer = label, Marker(self._recorder, label)
         self._hooks[event][id(instance)] = timer
         return timer
 

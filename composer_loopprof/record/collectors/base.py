@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from ...faults import Faults
 from ...settings import Settings
 from ...store.attempt import Attempt
-from ..accounts import Accounts
-from ..call import Call
-from ..job import Job
-from ..journal import Journal
-from ..listeners import Listeners
+from ...tracing.listeners import Listeners
+from ...tracing.tracer import Tracer
+from ..host_info import HostInfo
+from ..labels import SpanLabels
+from ..recording import Recording
 from ..timeline import Timeline
-from ..tracer import Tracer
+from ..writer import RecordWriter
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Context:
     """The parts of one attempt that collectors read from and write to."""
 
     settings: Settings
-    job: Job
+    host_info: HostInfo
     faults: Faults
     timeline: Timeline
-    accounts: Accounts
+    labels: SpanLabels
     attempt: Attempt
-    journal: Journal
+    writer: RecordWriter
     tracer: Tracer
     listeners: Listeners
 
@@ -40,7 +40,7 @@ class Collector:
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def start(self, call: Call) -> None:
+    def start(self, recording: Recording) -> None:
         """Begins to collect. Runs on the training thread, so it must not touch the run folder."""
 
     def tick(self) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from ...phases import PHASES
-from ..call import Call
+from ..recording import Recording
 from ..timeline import Row, Span
 from .base import Collector, Context
 
 MAX_PENDING_EVENTS = 20_000
 
-Ledger = list[int]
+PhaseTotals = list[int]
 
 
 class DeviceClock(Collector):
@@ -27,19 +27,19 @@ class DeviceClock(Collector):
         self._timeline = context.timeline
         self._is_on = False
         self._pool: list[Any] = []
-        # (event, ledger, phase) for the time from that event on; (None, ledger, position) ends a row.
-        self._pending: deque[tuple[Any, Ledger, int]] = deque()
-        self._charged: tuple[Ledger | None, int] = (None, -1)
-        self._read: tuple[Any, Ledger, int] | None = None
+        # (event, totals, phase) for the time from that event on; (None, totals, position) ends a row.
+        self._pending: deque[tuple[Any, PhaseTotals, int]] = deque()
+        self._charged: tuple[PhaseTotals | None, int] = (None, -1)
+        self._read: tuple[Any, PhaseTotals, int] | None = None
         self._seconds: dict[int, list[float]] = {}
 
-    def start(self, call: Call) -> None:
-        self._device = self.context.job.cuda_device()
+    def start(self, recording: Recording) -> None:
+        self._device = self.context.host_info.cuda_device()
         if self._device is not None:
             self._stream = torch.cuda.current_stream(self._device)
             self._is_on = True
             self._timeline.watch(self)
-            call.row_watchers.append(self._row_ends)
+            recording.row_watchers.append(self._row_ends)
 
     def stop(self, succeeded: bool) -> None:
         """Frees the events now: left to the garbage collector, they could be freed in a forked worker."""
@@ -52,15 +52,15 @@ class DeviceClock(Collector):
 
     def entered(self, span: Span) -> None:
         top = self._timeline.top
-        ledger, phase = top.ledger, top.account.phase
-        if ledger is self._charged[0] and phase == self._charged[1]:
+        phase_totals, phase = top.phase_totals, top.label.phase
+        if phase_totals is self._charged[0] and phase == self._charged[1]:
             return
         try:
             if not torch.cuda.is_current_stream_capturing():
                 event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
                 event.record(self._stream)
-                self._pending.append((event, ledger, phase))
-                self._charged = (ledger, phase)
+                self._pending.append((event, phase_totals, phase))
+                self._charged = (phase_totals, phase)
                 if len(self._pending) > MAX_PENDING_EVENTS:
                     self._read_finished()
         except Exception as error:
@@ -68,10 +68,10 @@ class DeviceClock(Collector):
 
     left = entered
 
-    def _row_ends(self, row: Row, ledger: Ledger, position: int) -> None:
+    def _row_ends(self, row: Row, phase_totals: PhaseTotals, position: int) -> None:
         if not self._is_on:
             return
-        self._pending.append((None, ledger, position))
+        self._pending.append((None, phase_totals, position))
         try:
             if not torch.cuda.is_current_stream_capturing():
                 self._stream = torch.cuda.current_stream(self._device)
@@ -82,14 +82,14 @@ class DeviceClock(Collector):
     def _read_finished(self) -> None:
         pending = self._pending
         while pending and (pending[0][0] is None or pending[0][0].query()):
-            event, ledger, number = entry = pending.popleft()
+            event, phase_totals, number = entry = pending.popleft()
             if event is None:
-                if (seconds := self._seconds.pop(id(ledger), None)) and number >= 0:
-                    self.context.journal.add("device", (number, seconds))
+                if (seconds := self._seconds.pop(id(phase_totals), None)) and number >= 0:
+                    self.context.writer.add("device", (number, seconds))
                 continue
             if self._read:
-                earlier, earlier_ledger, phase = self._read
-                seconds = self._seconds.setdefault(id(earlier_ledger), [0.0] * len(PHASES))
+                earlier, earlier_totals, phase = self._read
+                seconds = self._seconds.setdefault(id(earlier_totals), [0.0] * len(PHASES))
                 seconds[phase] += max(0.0, earlier.elapsed_time(event) / 1000)
                 self._pool.append(earlier)
             self._read = entry

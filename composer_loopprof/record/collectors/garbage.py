@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from .. import clock
-from ..accounts import GARBAGE_COLLECTION
-from ..call import Call
+from ..labels import GARBAGE_COLLECTION
+from ..recording import Recording
 from ..timeline import Row, Span
 from .base import Collector
 
@@ -19,11 +19,11 @@ _MOST_IN_A_STEP = 10_000
 class GarbageCollections(Collector):
     name = "garbage collection timer"
 
-    def start(self, call: Call) -> None:
+    def start(self, recording: Recording) -> None:
         self._pauses: deque[tuple[int, int]] = deque(maxlen=_MOST_IN_A_STEP)
         self._callback = _stopwatch(self._pauses)
         gc.callbacks.append(self._callback)
-        call.row_watchers.append(self._row_ends)
+        recording.row_watchers.append(self._row_ends)
 
     def stop(self, succeeded: bool) -> None:
         self.after_fork()

@@ -10,9 +10,9 @@ from ...store import live
 from ...store.live import CaptureRequest, Heartbeat
 from ...store.names import RECORDS, is_url
 from ...text import storable
+from ...tracing.requests import TraceRequest
 from .. import clock
-from ..call import Call
-from ..demands import Demand
+from ..recording import Recording
 from .base import Collector, Context
 
 TICKS_PER_HEARTBEAT = 2
@@ -36,11 +36,11 @@ class HeartbeatWriter(Collector):
         self._state: Literal["running", "finished", "failed"] = "running"
         self._calls_ended = 0
         self._request_id = ""
-        self._demand: Demand | None = None
+        self._trace_request: TraceRequest | None = None
         self._earlier = ("", 0, 0)  # the stream, step and time of the last heartbeat
 
-    def start(self, call: Call) -> None:
-        self._call, self._state, self._ticks = call, "running", 0
+    def start(self, recording: Recording) -> None:
+        self._recording, self._state, self._ticks = recording, "running", 0
 
     def stop(self, succeeded: bool) -> None:
         self._state = "finished" if succeeded else "failed"
@@ -52,7 +52,7 @@ class HeartbeatWriter(Collector):
         try:
             if not self._ticks:
                 self._requests.open("a").close()
-            if self._demand or self._state != "running" or self._ticks % TICKS_PER_HEARTBEAT == 0:
+            if self._trace_request or self._state != "running" or self._ticks % TICKS_PER_HEARTBEAT == 0:
                 live.rewrite(self._heartbeat, self._beat())
             if self._state == "running":
                 self._look_for_request()
@@ -62,22 +62,22 @@ class HeartbeatWriter(Collector):
         self._ticks += 1
 
     def _look_for_request(self) -> None:
-        request, written = live.read(self._requests, CaptureRequest) or (None, 0.0)
-        if self._demand and (request is None or request.id != self._request_id):
-            self._demand.withdraw()
-            self._demand = None
-        if request is None or request.id == self._request_id:
+        asked, written = live.read(self._requests, CaptureRequest) or (None, 0.0)
+        if self._trace_request and (asked is None or asked.id != self._request_id):
+            self._trace_request.withdraw()
+            self._trace_request = None
+        if asked is None or asked.id == self._request_id:
             return
-        self._request_id, header = request.id, self._attempt.header
+        self._request_id, header = asked.id, self._attempt.header
         # Both times are the file system's, so the nodes' clocks do not matter.
         is_fresh = written > max(self._attempt.created, self._heartbeat.stat().st_mtime - STALE_AFTER_S)
-        if is_fresh and request.launch == header.launch and header.rank in request.ranks:
+        if is_fresh and asked.launch == header.launch and header.rank in asked.ranks:
             deadline = clock.now() + _LINE_UP_NS
-            self._demand = Demand(request.reason, request.steps, None, request.start, deadline)
-            self._tracer.demands.append(self._demand)
+            self._trace_request = TraceRequest(asked.reason, asked.steps, None, asked.start, deadline)
+            self._tracer.requests.append(self._trace_request)
 
     def _beat(self) -> Heartbeat:
-        current, now = self._call.current, clock.now()
+        current, now = self._recording.current, clock.now()
         beat = Heartbeat(
             state=self._state,
             stream=storable(current.name),
@@ -93,22 +93,22 @@ class HeartbeatWriter(Collector):
             self._earlier = (current.name, beat.step, now)
             self._locate(beat)
         # In this order: a request is done only once its last cycle is with the saver.
-        is_traced = not self._demand or self._demand.is_done
+        is_traced = not self._trace_request or self._trace_request.is_done
         beat.is_served = is_traced and not self._tracer.is_saving(f"request {self._request_id}")
         return beat
 
     def _locate(self, beat: Heartbeat) -> None:
         """Adds the span that the loop is in, and its stack if that has lasted a while."""
         timeline = self.context.timeline
-        thread, account, since = timeline.thread, timeline.top.account, timeline.since
+        thread, label, since = timeline.thread, timeline.top.label, timeline.since
         if thread is None:
             beat.span = "saving traces"
             return
-        label = f"{account.name} at {account.event}" if account.event else account.name
-        label = {"pass": "between steps", "step": "other"}.get(account.kind, label)
-        marked = [(span.start, span.account.name) for span in list(timeline.open_markers)]
+        place = f"{label.name} at {label.event}" if label.event else label.name
+        place = {"pass": "between steps", "step": "other"}.get(label.kind, place)
+        marked = [(span.start, span.label.name) for span in list(timeline.open_markers)]
         since, marker = max([(since, ""), *marked])
-        beat.span = f"{label} > {marker}" if marker else label
+        beat.span = f"{place} > {marker}" if marker else place
         beat.span_s = max(0.0, (clock.now() - since) / 1e9)
         if beat.span_s > STACK_AFTER_S and (frame := sys._current_frames().get(thread)):
             places = ((frame.f_code, line) for frame, line in traceback.walk_stack(frame))

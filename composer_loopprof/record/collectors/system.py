@@ -7,8 +7,8 @@ from collections.abc import Callable
 import psutil
 import torch
 
-from ..call import Call
-from ..cycle import Counters
+from ...tracing.cycle import Counters
+from ..recording import Recording
 from .base import Collector, Context
 
 
@@ -24,8 +24,8 @@ class SystemCounters(Collector):
         self._readers: dict[str, Callable[[], Counters]] = {}
         self._lock = threading.Lock()
 
-    def start(self, call: Call) -> None:
-        self._cuda_device = self.context.job.cuda_device()
+    def start(self, recording: Recording) -> None:
+        self._cuda_device = self.context.host_info.cuda_device()
         settings, on_gpu = self._settings, self._cuda_device is not None
         wanted: list[tuple[str, bool, Callable[[], Counters]]] = [
             ("CPU", settings.cpu, self._cpu),
@@ -46,7 +46,7 @@ class SystemCounters(Collector):
 
     def tick(self) -> None:
         context, counters = self.context, self._read()
-        context.journal.add_counters(counters)
+        context.writer.add_counters(counters)
         counters = self._asked_for(counters)
         context.tracer.add_counters(counters)
         if context.tracer.cycle:

@@ -9,7 +9,7 @@ import numpy as np
 from ...analysis.report import SlowStepRow
 from ...analysis.streams import Stream
 from ...phases import PHASES
-from ...store.schema import AccountInfo
+from ...store.schema import LabelInfo
 from ...traces.assemble import DATA_WAIT
 from ...traces.digest import PhaseIndex, steps_in
 from ...traces.nesting import tracks, with_ancestors
@@ -51,23 +51,23 @@ def slow_step_timeline(stream: Stream, slow: SlowStepRow) -> Drawing:
     row = namesakes[np.abs(stream.seconds[namesakes] - slow["seconds"]).argmin()]
     record, title = stream.record, "training thread"
     tree = next((tree.spans for tree in record.slow_steps if tree.row == stream.positions[row]), [])
-    timed = [(record.accounts[account], start, length) for account, start, length in tree]
+    timed = [(record.labels[label], start, length) for label, start, length in tree]
     if not timed:  # it was hardly slower than the steps whose trees the record had by then
         title = "phases added up, as the record does not have this step's spans"
         lengths = stream.phases[row].tolist()
         timed = [
-            (AccountInfo("phase", PHASES[at], "", at), sum(lengths[:at]), length)
+            (LabelInfo("phase", PHASES[at], "", at), sum(lengths[:at]), length)
             for at, length in enumerate(lengths)
             if length
         ]
     names = {"step": f"step {slow['step']}", "pass": "another stream's pass"}
     spans, phases = [], {}
-    for account, start, length in timed:
-        event = Event("X", names.get(account.kind, account.label), account.kind, 0, 0)
+    for label, start, length in timed:
+        event = Event("X", names.get(label.kind, label.title), label.kind, 0, 0)
         spans.append(event)
         event.place(round(start * 1e6, 3), round((start + length) * 1e6, 3))
-        if account.kind != "marker" and not account.overlaps:  # these count in the phase around them
-            phases[id(event)] = "" if account.kind in names else PHASES[account.phase]
+        if label.kind != "marker" and not label.overlaps:  # these count in the phase around them
+            phases[id(event)] = "" if label.kind in names else PHASES[label.phase]
     return _timeline(spans, {(0, 0): title}, lambda event, outer: phases.get(id(event), outer or "other"))
 
 
@@ -76,7 +76,7 @@ def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> 
     # Longest first, which keeps what is around each span, and puts the training thread on top.
     kept = heapq.nlargest(MAX_SPANS, spans, key=lambda event: (event.cat == "step", event.dur or 0.0))
     origin = min((event.start for event in kept), default=0.0)
-    labels: dict[tuple[str, str, str], int] = {}
+    captions: dict[tuple[str, str, str], int] = {}
     shown = []
     for thread, track in tracks(kept).items():
         rows: list[list[tuple[float, float, int]]] = []
@@ -84,16 +84,16 @@ def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> 
         for event, ancestors in with_ancestors(track):
             depth = len(ancestors)
             phases[depth:] = [phase_of(event, phases[depth - 1] if depth else "")]
-            label = labels.setdefault(
-                (event.name[:MAX_NAME_LENGTH], event.cat or "", phases[-1]), len(labels)
+            caption = captions.setdefault(
+                (event.name[:MAX_NAME_LENGTH], event.cat or "", phases[-1]), len(captions)
             )
             if depth == len(rows):
                 rows.append([])
-            rows[depth].append((round(event.start - origin, 3), event.dur or 0.0, label))
+            rows[depth].append((round(event.start - origin, 3), event.dur or 0.0, caption))
         shown.append({"name": str(titles.get(thread) or f"thread {thread[1]}").strip(), "rows": rows})
     return {
         "length": max((event.end for event in kept), default=0.0) - origin,
-        "labels": list(labels),
+        "labels": list(captions),
         "tracks": shown,
         "left_out": len(spans) - len(kept),
     }

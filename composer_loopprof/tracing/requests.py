@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from statistics import median
 
+from ..record import clock
 from ..settings import SlowdownSettings
 from ..text import counted, duration
-from . import clock
 
 USUAL_STEPS = 100
 LEAST_USUAL_STEPS = 20
@@ -14,7 +14,7 @@ _STEPS_PER_MEDIAN = 10
 
 
 @dataclass(eq=False)
-class Demand:
+class TraceRequest:
     reason: str
     steps_left: int
     stream: str | None  # None: whichever is running
@@ -50,7 +50,7 @@ class SlowdownWatch:
         self._captures = 0
         self._quiet_until = 0.0
 
-    def observe(self, stream: str, nanoseconds: int) -> Demand | None:
+    def observe(self, stream: str, nanoseconds: int) -> TraceRequest | None:
         settings, history = self._settings, self._histories[stream]
         history.recent.append(nanoseconds)
         history.age += 1
@@ -68,4 +68,4 @@ class SlowdownWatch:
         self._captures += 1
         self._quiet_until = clock.now() + settings.cooldown_s * 1e9
         reason = f"{counted(len(slow), 'step')} took {median(slow) / usual:.1f} times the usual"
-        return Demand(f"slowdown: {reason} {duration(usual / 1e9)}", settings.steps, stream)
+        return TraceRequest(f"slowdown: {reason} {duration(usual / 1e9)}", settings.steps, stream)

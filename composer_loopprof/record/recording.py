@@ -8,18 +8,18 @@ from typing import Any
 
 from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
-from .accounts import OTHER, STEP, Account, Accounts
-from .demands import SlowdownWatch
-from .journal import Journal
+from ..tracing.requests import SlowdownWatch
+from ..tracing.tracer import Tracer
+from .labels import OTHER, STEP, SpanLabel, SpanLabels
 from .passes import Pass
 from .timeline import Row, Timeline, no_time
-from .tracer import Tracer
+from .writer import RecordWriter
 
 # Less than this between two steps is carried over into a later row, to keep the record small.
 _LEAST_GAP_NS = 1_000_000
 
 
-class Call:
+class Recording:
     """Hosts may call these methods in any order: what was left open is closed, and nothing raises.
 
     Time outside all passes counts for the call's first stream.
@@ -28,8 +28,8 @@ class Call:
     def __init__(
         self,
         timeline: Timeline,
-        accounts: Accounts,
-        journal: Journal,
+        labels: SpanLabels,
+        writer: RecordWriter,
         tracer: Tracer,
         trace_streams: frozenset[str] | None,
         traces_every_stream: bool,
@@ -39,7 +39,7 @@ class Call:
         self.timeline, self.tracer = timeline, tracer
         # Told of each row before it is written: the row, the list that its spans add to, and its position.
         self.row_watchers: list[Callable[[Row, list[int], int], None]] = []
-        self._accounts, self._journal = accounts, journal
+        self._labels, self._writer = labels, writer
         self._trace_streams, self._traces_every_stream = trace_streams, traces_every_stream
         self.totals: dict[str, list[int]] = defaultdict(no_time)
         self.steps: Counter[str] = Counter()
@@ -49,18 +49,18 @@ class Call:
 
     def name_first_stream(self, name: str, loader: dict[str, Any]) -> None:
         if self._outermost.gap.stream < 0:
-            self._outermost.name, self._outermost.gap.stream = name, self._journal.stream_id(name, loader)
+            self._outermost.name, self._outermost.gap.stream = name, self._writer.stream_id(name, loader)
 
-    def expect(self, stream_name: str, account: Account) -> None:
+    def expect(self, stream_name: str, label: SpanLabel) -> None:
         """Gives a handler a row in the report even if it never runs."""
-        self._journal.expect(stream_name, account.id)
+        self._writer.expect(stream_name, label.id)
 
-    def open_host_span(self, account: Account) -> None:
+    def open_host_span(self, label: SpanLabel) -> None:
         """Begins a span that only JSONTraceHandler's files show, such as Composer's `event/batch`."""
-        self.tracer.open_host_span(account, self.current.action)
+        self.tracer.open_host_span(label, self.current.action)
 
-    def close_host_span(self, account: Account) -> None:
-        self.tracer.close_host_span(account)
+    def close_host_span(self, label: SpanLabel) -> None:
+        self.tracer.close_host_span(label)
 
     def is_in_pass(self, stream_name: str) -> bool:
         return any(pass_.name == stream_name for pass_ in self.passes[1:])
@@ -85,7 +85,7 @@ class Call:
         if self.current is self._outermost and self._outermost.name == name:
             self._outermost.gap.step, self._outermost.gap.epoch = first_step, epoch
             self._write_gap(self._outermost)
-        pass_ = self._push(name, self._journal.stream_id(name, loader), epoch, state, is_traced)
+        pass_ = self._push(name, self._writer.stream_id(name, loader), epoch, state, is_traced)
         pass_.gap.step = pass_.first_step = first_step
         pass_.is_main = is_main
         return pass_
@@ -93,7 +93,7 @@ class Call:
     def _push(self, name: str, stream_id: int, epoch: int, state: Any, is_traced: bool) -> Pass:
         timeline = self.timeline
         timeline.row = gap = Row(stream_id, epoch, 0, BETWEEN_STEPS, timeline.clock(), no_time(), [])
-        root = timeline.enter(self._accounts.get("pass", name))
+        root = timeline.enter(self._labels.get("pass", name))
         self.current = Pass(timeline, name, epoch, state, is_traced, gap, root)
         self.passes.append(self.current)
         return self.current
@@ -136,9 +136,9 @@ class Call:
         if is_complete and has_batch:
             pass_.steps += 1
             if self._slowdown and not row.flags:
-                demand = self._slowdown.observe(pass_.name, sum(row.phases))
-                if demand:
-                    self.tracer.demands.append(demand)
+                request = self._slowdown.observe(pass_.name, sum(row.phases))
+                if request:
+                    self.tracer.requests.append(request)
         else:
             row.flags = BETWEEN_STEPS
             if not has_batch and pass_.steps > 0:
@@ -190,7 +190,7 @@ class Call:
             self.end_step(pass_)
         else:  # closed along with an outer step, as when two loaders are zipped
             self.timeline.row = pass_.gap
-            pass_.root = self.timeline.enter(pass_.root.account)
+            pass_.root = self.timeline.enter(pass_.root.label)
             self.steps[pass_.name] -= pass_.steps
             pass_.totals = no_time()
             self.passes.append(pass_)
@@ -214,9 +214,9 @@ class Call:
 
     def _write(self, pass_: Pass, row: Row, phase_totals: list[int]) -> None:
         pass_.totals = list(map(add, pass_.totals, row.phases))
-        position = self._journal.next_position
+        position = self._writer.next_position
         for watcher in self.row_watchers:
             watcher(row, phase_totals, position)
-        self._journal.add_row(row)
+        self._writer.add_row(row)
         if pass_.quantities and not row.flags & BETWEEN_STEPS:
-            self._journal.add_quantities(position, pass_.quantities)
+            self._writer.add_quantities(position, pass_.quantities)

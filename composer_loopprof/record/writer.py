@@ -15,16 +15,16 @@ from ..store.schema import (
     COUNTERS,
     INTERNED,
     TABLES,
-    AccountInfo,
     Chunk,
     Event,
+    LabelInfo,
     StreamInfo,
     pack,
 )
 from ..text import storable
+from ..tracing.cycle import Counters
 from . import clock
-from .accounts import Accounts
-from .cycle import Counters
+from .labels import SpanLabels
 from .packing import PackedRow, pack_row, tables
 from .slowest import SlowestSteps
 from .timeline import Row
@@ -38,9 +38,9 @@ _COUNTER_IDS = {counter: index for index, counter in enumerate(COUNTERS)}
 T = TypeVar("T")
 
 
-class Journal:
-    def __init__(self, attempt: Attempt, accounts: Accounts, faults: Faults) -> None:
-        self._attempt, self._accounts, self._faults = attempt, accounts, faults
+class RecordWriter:
+    def __init__(self, attempt: Attempt, labels: SpanLabels, faults: Faults) -> None:
+        self._attempt, self._labels, self._faults = attempt, labels, faults
         self.origin = clock.now()
         self.row_count = 0
         self.streams: list[StreamInfo] = []
@@ -48,13 +48,13 @@ class Journal:
         self._tables: dict[str, deque[tuple[Any, ...]]] = {
             name: deque(maxlen=MAX_UNWRITTEN_ROWS) for name in TABLES if name not in ("rows", "calls")
         }
-        self._interned = {column: _Interned() for column in INTERNED if column != "account"}
+        self._interned = {column: _Interned() for column in INTERNED if column != "label"}
         self._events: deque[Event] = deque()
         self._gap: Event | None = None
         self._expected: set[tuple[int, int]] = set()
         self._newly_expected: deque[tuple[int, int]] = deque()
         self._slowest = SlowestSteps()
-        self._written_rows = self._written_accounts = self._written_streams = 0
+        self._written_rows = self._written_labels = self._written_streams = 0
         self._failing_since: float | None = None
         self._thread = BackgroundThread("record writer", faults, self._write, FLUSH_EVERY_S)
 
@@ -73,10 +73,10 @@ class Journal:
             self.streams.append(info)
         return self.streams.index(info)
 
-    def expect(self, stream: str, account: int) -> None:
+    def expect(self, stream: str, label: int) -> None:
         names = [info.name for info in self.streams]
         name = storable(stream)
-        pair = (names.index(name) if name in names else self.stream_id(name, {}), account)
+        pair = (names.index(name) if name in names else self.stream_id(name, {}), label)
         if pair not in self._expected:
             self._expected.add(pair)
             self._newly_expected.append(pair)
@@ -167,16 +167,16 @@ class Journal:
         row_table, call_table = tables(rows, self.origin)
         slow_steps = list(self._slowest.trees(range(self._written_rows, self._written_rows + len(rows))))
         # Names last, so that all that the rows refer to is among them.
-        accounts, streams = (
-            self._accounts.all[self._written_accounts :],
+        labels, streams = (
+            self._labels.all[self._written_labels :],
             self.streams[self._written_streams :],
         )
         fields |= {INTERNED[column]: _drain(values.unwritten) for column, values in self._interned.items()}
         self._written_rows += len(rows)
-        self._written_accounts += len(accounts)
+        self._written_labels += len(labels)
         self._written_streams += len(streams)
         return Chunk(
-            accounts=[AccountInfo(a.kind, a.name, a.event, a.phase) for a in accounts],
+            labels=[LabelInfo(a.kind, a.name, a.event, a.phase) for a in labels],
             streams=streams,
             rows=pack(row_table),
             calls=pack(call_table),

@@ -8,12 +8,12 @@ from typing import Any
 
 from ..faults import ignoring
 from ..phases import PHASES
+from ..record import clock
+from ..record.labels import SpanLabel
+from ..record.timeline import Span
 from ..text import storable
 from ..traces.pending import ANCHOR, Mark
-from . import clock
-from .accounts import Account
-from .demands import Demand
-from .timeline import Span
+from .requests import TraceRequest
 from .torch_session import Anchor, TorchSession
 
 MAX_MARKS = 500_000
@@ -25,9 +25,9 @@ class Cycle:
     """Watches the timeline during its steps. Stamps taken outside torch are too loose for strict
     nesting, so each span on the training thread is also a numbered span in torch's own trace."""
 
-    def __init__(self, owner: Any, demand: Demand | None) -> None:
+    def __init__(self, owner: Any, request: TraceRequest | None) -> None:
         self.owner = owner
-        self.demand = demand
+        self.request = request
         self.session: TorchSession | None = None
         self.is_recording = False
         self.age = 0  # in steps, with those of the warm-up
@@ -57,10 +57,10 @@ class Cycle:
         ]
 
     def entered(self, span: Span) -> None:
-        account = span.account
-        if self.pause is None and account.kind != "gap":
-            span.anchor = self.open(account, span.start)
-            if account.kind == "pass":
+        label = span.label
+        if self.pause is None and label.kind != "gap":
+            span.anchor = self.open(label, span.start)
+            if label.kind == "pass":
                 self.pause = span
 
     def left(self, span: Span) -> None:
@@ -81,12 +81,12 @@ class Cycle:
             self.marks.append(mark)
         return mark
 
-    def open(self, account: Account, at: int, is_now: bool = True) -> Mark:
-        is_anchored = is_now and account.kind != "event"
-        name = f"{account.name}.{account.event}" if account.event else account.name
-        mark = self.add(account.kind, name, at, account.categories)
-        if account.kind == "callback":
-            mark.phase, mark.composer_name = PHASES[account.phase], account.composer_name
+    def open(self, label: SpanLabel, at: int, is_now: bool = True) -> Mark:
+        is_anchored = is_now and label.kind != "event"
+        name = f"{label.name}.{label.event}" if label.event else label.name
+        mark = self.add(label.kind, name, at, label.categories)
+        if label.kind == "callback":
+            mark.phase, mark.composer_name = PHASES[label.phase], label.composer_name
         anchor = None
         if self.session and not mark.thread and is_anchored and not self.is_full:
             mark.anchor = next(self._anchor_numbers)

@@ -12,7 +12,7 @@ from .passes import Pass
 
 
 @dataclass(eq=False)
-class Job:
+class HostInfo:
     """One trainer's life. Its calls go into one attempt."""
 
     host: str

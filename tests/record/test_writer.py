@@ -10,7 +10,7 @@ from composer_loopprof import Profiler, ProfilerAction, load
 from composer_loopprof.record.slowest import SLOW_STEPS, SlowestSteps
 from composer_loopprof.record.timeline import Row
 from composer_loopprof.store.schema import BETWEEN_STEPS, TRACED
-from tests.support.core import open_pass, recording, step
+from tests.support.core import open_pass, recorded, step
 
 
 def written(lengths, steps_per_write, flags=lambda position: 0):
@@ -52,10 +52,10 @@ def test_a_tree_waits_for_its_row():
 @pytest.mark.parametrize("calls", [3, 300])
 def test_every_call_of_a_step_is_counted(calls, clock):
     profiler = Profiler(lambda _: ProfilerAction.SKIP)
-    with recording(profiler) as call:
-        stream = open_pass(call)
+    with recorded(profiler) as recording:
+        stream = open_pass(recording)
         for number in range(40, 44):
-            with step(call, stream, number):
+            with step(recording, stream, number):
                 for _ in range(calls):
                     with profiler.marker("work"):
                         clock.advance(20 if number == 42 else 10)

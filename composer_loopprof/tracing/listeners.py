@@ -21,9 +21,9 @@ class Listeners:
         """Tells the handlers of a span, an instant or a counter that happens now."""
         if self.active:
             now = {"timestamp": self._timestamp(), "wall_clock_time_ns": time.time_ns()}
-            self.call(method, name=name, categories=list(categories), **now, **details)
+            self.notify(method, name=name, categories=list(categories), **now, **details)
 
-    def call(self, method: str, *args: Any, **kwargs: Any) -> None:
+    def notify(self, method: str, *args: Any, **kwargs: Any) -> None:
         for handler in self.active:
             try:
                 getattr(handler, method)(*args, **kwargs)

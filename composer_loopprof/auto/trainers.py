@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from ..faults import print_harmlessly
+from ..hosts import DESCRIBED, TRAINERS
 from ..text import printable
-from . import DESCRIBED, TRAINERS
 
 VARIABLE = "LOOPPROF_RUN"
 _COMPOSERS_PROFILER = "composer.profiler.profiler"
@@ -93,7 +93,7 @@ class _Watcher:
         kind.__init__ = construct_and_attach
 
     def _attach(self, trainer: Any) -> None:
-        from .base.adapter import adapter_on
+        from ..hosts.base.adapter import adapter_on
 
         if adapter_on(trainer):  # the script has given it a Profiler of its own
             return

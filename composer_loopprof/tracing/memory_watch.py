@@ -12,7 +12,7 @@ import torch
 
 from ..background import BackgroundThread
 from ..faults import Faults, ignoring
-from .signals import Interrupter
+from ..record.signals import Interrupter
 
 # Stopping a session takes six to seven times the memory that it has collected.
 _GROWTH_AT_STOP = 8

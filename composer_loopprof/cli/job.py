@@ -6,11 +6,11 @@ from composer import Trainer
 from composer.models import ComposerModel
 from composer.utils import reproducibility
 
+from ..config.arguments import check_arguments, check_keys, joined, parameters_of, wrong_value
+from ..config.block import from_document
+from ..config.document import Document
+from ..config.targets import build, call, check_targets
 from ..profiler import Profiler
-from .arguments import check_arguments, check_keys, joined, parameters_of, wrong_value
-from .block import from_document
-from .document import Document
-from .targets import build, call, check_targets
 
 _REQUIRED = ("model", "train_dataloader", "max_duration")
 _OBJECTS = ("model", "train_dataloader", "optimizers")

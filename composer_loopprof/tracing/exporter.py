@@ -18,8 +18,8 @@ from ..store.files import check_room
 from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, Output, fill
 from ..store.notes import CycleNote
 from ..traces.pending import Mark, PendingTrace
-from ..tracing.saver import Saver, Waiting
 from .listeners import Listeners
+from .saver import Saver, Waiting
 from .torch_session import TorchSession
 
 
@@ -54,10 +54,10 @@ class Exporter:
             "stream_epoch": note.epoch,
             "step": note.steps[0],
         }
-        requests: list[tuple[Output, Any]] = [(output, None) for output in self._settings.outputs]
+        wanted: list[tuple[Output, Any]] = [(output, None) for output in self._settings.outputs]
         for handler in filter(is_json_handler, self._settings.handlers):
-            requests += [(output, handler) for output in outputs_of(handler)]
-        job = PendingTrace(
+            wanted += [(output, handler) for output in outputs_of(handler)]
+        trace = PendingTrace(
             note=note,
             world_size=self._run_fields["world_size"],
             pid=os.getpid(),
@@ -65,24 +65,24 @@ class Exporter:
             thread_names=dict(thread_names),
             marks=marks,
             has_export=session is not None,
-            outputs=[self._filled(output, fields) for output, _ in requests],
+            outputs=[self._filled(output, fields) for output, _ in wanted],
             attempt_started=0.0,
         )
 
         def on_file(index: int, path: Path) -> None:
-            output, handler = requests[index]
+            output, handler = wanted[index]
             if output.kind == "trace":
-                self._listeners.call("process_chrome_json_trace_file", path)
+                self._listeners.notify("process_chrome_json_trace_file", path)
             elif output.kind == "events":
                 handler.saved_traces.append((timestamp, [path]))
                 if output.keep >= 0:
                     del handler.saved_traces[: max(0, len(handler.saved_traces) - output.keep)]
 
-        cycle = Waiting(job, None, 0, on_file)
+        cycle = Waiting(trace, None, 0, on_file)
         try:
             if session:
                 cycle.scratch = Path(tempfile.mkdtemp(prefix="loopprof-"))
-                cycle.size = self._write(cycle.scratch, job, session)
+                cycle.size = self._write(cycle.scratch, trace, session)
         except BaseException as error:
             if cycle.scratch:
                 shutil.rmtree(cycle.scratch, ignore_errors=True)
@@ -92,10 +92,10 @@ class Exporter:
         else:
             self._saver.submit(cycle)
 
-    def _write(self, scratch: Path, job: PendingTrace, session: TorchSession) -> int:
+    def _write(self, scratch: Path, trace: PendingTrace, session: TorchSession) -> int:
         check_room(scratch, 0)
         session.export(scratch / "export")
-        if any(output.kind == "memory" for output in job.outputs):
+        if any(output.kind == "memory" for output in trace.outputs):
             with self._faults.guard("the memory timeline"):
                 session.export_memory_timeline(scratch / "memory.json")
         return (scratch / "export").stat().st_size

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ..record.labels import PHASE
+from ..record.timeline import Row
 from ..store.schema import BETWEEN_STEPS, TRACED
-from .accounts import PHASE
-from .timeline import Row
 
 FREE_CYCLES = 10
 SHARE = 0.01

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..faults import Faults
+from ..record import clock
+from ..record.labels import PHASE, SpanLabel
+from ..record.passes import Pass
+from ..record.timeline import Row, Span, Timeline
 from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, DefaultSchedule, ProfilerAction, as_cyclic
 from ..settings import Settings
 from ..store.notes import CycleNote
 from ..text import counted, storable
 from ..traces.pending import Mark
-from ..tracing.saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
-from . import clock
-from .accounts import PHASE, Account
 from .budget import FREE_CYCLES, SHARE, Budget
 from .cycle import MAX_MARKS, Counters, Cycle
-from .demands import Demand
 from .exporter import Exporter
 from .memory_watch import MemoryWatch
-from .passes import Pass
-from .timeline import Row, Span, Timeline
+from .requests import TraceRequest
+from .saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
 from .torch_session import TorchSession, another_is_live
 
 MAX_CYCLE_STEPS = 1_000
@@ -43,8 +43,8 @@ class Tracer:
         self.rank_traces = self._settings.ranks is None or self._rank in self._settings.ranks
         self.cycle: Cycle | None = None
         # The host's own spans that are open, such as Composer's event/epoch, with their marks in the cycle.
-        self._host_spans: dict[Account, Mark | None] = {}
-        self.demands: deque[Demand] = deque()
+        self._host_spans: dict[SpanLabel, Mark | None] = {}
+        self.requests: deque[TraceRequest] = deque()
         # Gives the system's counters, for a cycle's first and last moment.
         self.read_counters: Callable[[], Counters] = dict
         # Whether there has been a trace, or a warning that says why not.
@@ -66,20 +66,20 @@ class Tracer:
     def is_saving(self, reason: str) -> bool:
         return self._saver.holds(reason)
 
-    def decide(self, stream: Pass, number: int) -> ProfilerAction:
+    def decide(self, pass_: Pass, number: int) -> ProfilerAction:
         """Gives the action of the step that is about to begin, with the session made ready for it."""
-        action = self._ask_schedule(stream) if stream.is_traced else SKIP
-        if action is SKIP and self.cycle is None and not self.demands:
-            self._sits_out = self._sits_out and not stream.is_traced
+        action = self._ask_schedule(pass_) if pass_.is_traced else SKIP
+        if action is SKIP and self.cycle is None and not self.requests:
+            self._sits_out = self._sits_out and not pass_.is_traced
             self._previous_action = SKIP
             return SKIP
         if self._is_over_budget(action):
             action = SKIP
-            if not self.demands:
+            if not self.requests:
                 return SKIP
         span = self._timeline.enter(PHASE["profiler"])
         try:
-            return self._serve_demand(stream, number) or self._follow(stream, action)
+            return self._serve_request(pass_, number) or self._follow(pass_, action)
         except Exception as error:
             self._faults.failed("tracing", error)
             self.end_cycle(is_whole=False)
@@ -102,54 +102,54 @@ class Tracer:
                 )
         return self._sits_out
 
-    def _serve_demand(self, stream: Pass, number: int) -> ProfilerAction | None:
-        """A demand goes before the schedule, and goes on in the next epoch if this one is too short."""
-        while self.demands and self.demands[0].is_done:
-            self.demands.popleft()
-        demand: Demand | None
-        if self.cycle and self.cycle.demand and self.cycle.owner is not stream:
+    def _serve_request(self, pass_: Pass, number: int) -> ProfilerAction | None:
+        """A request goes before the schedule, and goes on in the next epoch if this one is too short."""
+        while self.requests and self.requests[0].is_done:
+            self.requests.popleft()
+        request: TraceRequest | None
+        if self.cycle and self.cycle.request and self.cycle.owner is not pass_:
             return SKIP
-        if self.cycle and self.cycle.demand:
-            demand = self.cycle.demand
-        elif demand := next(
-            (d for d in list(self.demands) if not d.is_done and d.takes(stream.name, number)), None
+        if self.cycle and self.cycle.request:
+            request = self.cycle.request
+        elif request := next(
+            (d for d in list(self.requests) if not d.is_done and d.takes(pass_.name, number)), None
         ):
-            if self.cycle and self.cycle.owner is not stream and self.cycle.owner.action is ACTIVE_AND_SAVE:
+            if self.cycle and self.cycle.owner is not pass_ and self.cycle.owner.action is ACTIVE_AND_SAVE:
                 return None  # it would cut a scheduled cycle in its last step
             self.end_cycle(is_whole=False)
         else:
             return None
-        is_new, demand.has_begun = self.cycle is None, True
-        if stream.is_main:
-            demand.stream = stream.name
+        is_new, request.has_begun = self.cycle is None, True
+        if pass_.is_main:
+            request.stream = pass_.name
         if is_new:
-            self._open_cycle(stream, demand)
+            self._open_cycle(pass_, request)
         elif self.cycle:
             self._hold_limits(self.cycle)
         if self.cycle is None:
-            demand.is_done = True
+            request.is_done = True
             return SKIP
         if is_new and self._cuda_device is not None:  # CUPTI's first step is not like the others
             return WARMUP
         if not self.cycle.is_recording:
             self._start_recording(self.cycle)
-        return ACTIVE if demand.steps_left - len(self.cycle.steps) > 1 else ACTIVE_AND_SAVE
+        return ACTIVE if request.steps_left - len(self.cycle.steps) > 1 else ACTIVE_AND_SAVE
 
-    def _ask_schedule(self, stream: Pass) -> ProfilerAction:
+    def _ask_schedule(self, pass_: Pass) -> ProfilerAction:
         schedule = self._settings.schedule
         if schedule is self._failed_schedule:
             return SKIP
         try:
-            action = stream.ask(schedule)
+            action = pass_.ask(schedule)
             return action if type(action) is ProfilerAction else ProfilerAction(action)
         except Exception as error:
             self._faults.failed("the schedule", error, "It is switched off; steps are still timed.")
             self._failed_schedule, self.has_tried = schedule, True
             return SKIP
 
-    def _follow(self, stream: Pass, action: ProfilerAction) -> ProfilerAction:
+    def _follow(self, pass_: Pass, action: ProfilerAction) -> ProfilerAction:
         if cycle := self.cycle:
-            if cycle.owner is not stream:
+            if cycle.owner is not pass_:
                 # A pass inside the owner's step. There is one session, so a traced pass takes it over.
                 if action is not SKIP:
                     self.end_cycle(is_whole=cycle.owner.action is ACTIVE_AND_SAVE)
@@ -162,7 +162,7 @@ class Tracer:
         # The rest of a cycle that was cut or left out lasts until the next warm-up begins.
         is_new_warm_up = action is WARMUP and self._previous_action is not WARMUP
         if self.cycle is None and (is_new_warm_up or not self._sits_out):
-            self._open_cycle(stream)
+            self._open_cycle(pass_)
         if self.cycle is None:
             self._sits_out = action is not ACTIVE_AND_SAVE
             return SKIP
@@ -190,10 +190,10 @@ class Tracer:
             self._sits_out = cycle.owner.action is not ACTIVE_AND_SAVE or cycle.owner.step is None
             self.has_tried = True
             self.end_cycle(is_whole=False)
-            if cycle.demand:
-                cycle.demand.is_done = True
+            if cycle.request:
+                cycle.request.is_done = True
 
-    def _open_cycle(self, stream: Pass, demand: Demand | None = None) -> None:
+    def _open_cycle(self, pass_: Pass, request: TraceRequest | None = None) -> None:
         if self._saver.is_behind:
             self.has_tried = True
             self._faults.warn(
@@ -203,7 +203,7 @@ class Tracer:
             )
             return
         self._saver.warm_up()
-        self.cycle = cycle = Cycle(stream, demand)
+        self.cycle = cycle = Cycle(pass_, request)
         self._sits_out = False
         if not self._settings.torch.enabled:
             return
@@ -233,14 +233,14 @@ class Tracer:
             cycle.session.start()
         cycle.is_recording = True
         self.add_counters(counters)
-        self._host_spans = {account: cycle.open(account, clock.now()) for account in self._host_spans}
+        self._host_spans = {label: cycle.open(label, clock.now()) for label in self._host_spans}
 
-    def open_host_span(self, account: Account, action: ProfilerAction) -> None:
+    def open_host_span(self, label: SpanLabel, action: ProfilerAction) -> None:
         cycle = self.cycle if action not in (SKIP, WARMUP) else None
-        self._host_spans[account] = cycle.open(account, clock.now()) if cycle else None
+        self._host_spans[label] = cycle.open(label, clock.now()) if cycle else None
 
-    def close_host_span(self, account: Account) -> None:
-        if (mark := self._host_spans.pop(account, None)) and self.cycle:
+    def close_host_span(self, label: SpanLabel) -> None:
+        if (mark := self._host_spans.pop(label, None)) and self.cycle:
             self.cycle.close(mark, clock.now())
 
     def add_counters(self, counters: Counters) -> None:
@@ -251,21 +251,21 @@ class Tracer:
     def add_overlap(self, span: Span) -> None:
         """Shows a span that has ended, such as a garbage collection, if its step is being traced."""
         if (cycle := self.cycle) and cycle in self._timeline.watchers and cycle.pause is None:
-            cycle.close(cycle.open(span.account, span.start, is_now=False), span.end)
+            cycle.close(cycle.open(span.label, span.start, is_now=False), span.end)
 
-    def step_begins(self, stream: Pass, number: int) -> None:
-        if self.cycle and stream.action is not WARMUP:
+    def step_begins(self, pass_: Pass, number: int) -> None:
+        if self.cycle and pass_.action is not WARMUP:
             self.cycle.begin_step(number)
             self._timeline.watch(self.cycle)
 
-    def step_ended(self, stream: Pass, is_cancelled: bool) -> None:
+    def step_ended(self, pass_: Pass, is_cancelled: bool) -> None:
         cycle = self.cycle
-        if cycle is None or cycle.owner is not stream or stream.action is WARMUP:
+        if cycle is None or cycle.owner is not pass_ or pass_.action is WARMUP:
             return
         self._timeline.unwatch(cycle)
         if is_cancelled:
             cycle.cancel_step()
-        elif stream.action is not ACTIVE:
+        elif pass_.action is not ACTIVE:
             self.end_cycle(is_whole=True)
 
     def end_cycle(self, is_whole: bool) -> None:
@@ -290,20 +290,20 @@ class Tracer:
                     note, cycle.end_marks(ended), cycle.thread_names, session, self._timestamp()
                 )
             del session  # freeing its events takes time too
-        if demand := cycle.demand:
-            demand.steps_left -= len(cycle.steps)
-            demand.is_done = demand.steps_left <= 0
+        if request := cycle.request:
+            request.steps_left -= len(cycle.steps)
+            request.is_done = request.steps_left <= 0
         self._timeline.leave(span)
 
     def _note(self, cycle: Cycle, is_whole: bool) -> CycleNote:
-        cyclic = None if cycle.demand else as_cyclic(self._settings.schedule)
+        cyclic = None if cycle.request else as_cyclic(self._settings.schedule)
         return CycleNote(
             stream=storable(cycle.owner.name),
             epoch=cycle.owner.epoch,
             rank=self._rank,
             steps=cycle.steps,
             partial=not is_whole or (cyclic is not None and len(cycle.steps) < cyclic.active),
-            reason=cycle.demand.reason if cycle.demand else "schedule",
+            reason=cycle.request.reason if cycle.request else "schedule",
         )
 
 

@@ -13,7 +13,7 @@ MAX_NAMES = {"marker": 1_000, "callback": 10_000}
 MAX_NAME_LENGTH = 200
 
 
-class Account(Struct, gc=False, eq=False):
+class SpanLabel(Struct, gc=False, eq=False):
     id: int
     kind: str
     name: str
@@ -25,21 +25,21 @@ class Account(Struct, gc=False, eq=False):
     categories: tuple[str, ...] = ()
 
 
-PHASE = {name: Account(index, "phase", name, "", index) for index, name in enumerate(PHASES)}
+PHASE = {name: SpanLabel(index, "phase", name, "", index) for index, name in enumerate(PHASES)}
 OTHER = PHASE["other"].phase
-STEP = Account(len(PHASES), "step", "step", "", OTHER)
-GARBAGE_COLLECTION = Account(len(PHASES) + 1, "gc", "garbage collection", "", OTHER, has_row=True)
+STEP = SpanLabel(len(PHASES), "step", "step", "", OTHER)
+GARBAGE_COLLECTION = SpanLabel(len(PHASES) + 1, "gc", "garbage collection", "", OTHER, has_row=True)
 
 
-class Accounts:
+class SpanLabels:
     def __init__(self, faults: Faults) -> None:
         self.all = [*PHASE.values(), STEP, GARBAGE_COLLECTION]
         self._faults = faults
-        self._known: dict[tuple[str, str, str], Account] = {}
+        self._known: dict[tuple[str, str, str], SpanLabel] = {}
         self._sizes: Counter[str] = Counter()
         self._lock = threading.RLock()
 
-    def get(self, kind: str, name: str, event: str = "", phase: str = "other") -> Account:
+    def get(self, kind: str, name: str, event: str = "", phase: str = "other") -> SpanLabel:
         key = (kind, storable(name)[:MAX_NAME_LENGTH], storable(event)[:MAX_NAME_LENGTH])
         with self._lock:
             if key not in self._known and self._sizes[kind] >= (limit := MAX_NAMES.get(kind, 10_000)):
@@ -48,7 +48,7 @@ class Accounts:
                 )
                 key = (kind, f"(further {kind} names)", "")
             if key not in self._known:
-                self._known[key] = Account(len(self.all), *key, PHASE[phase].phase, has_row=kind != "pass")
+                self._known[key] = SpanLabel(len(self.all), *key, PHASE[phase].phase, has_row=kind != "pass")
                 self.all.append(self._known[key])
                 self._sizes[kind] += 1
             return self._known[key]

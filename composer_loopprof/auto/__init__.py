@@ -1,0 +1,1 @@
+"""What `loopprof run` puts into a script that never mentions the profiler."""
