@@ -51,6 +51,25 @@ class WorkRow(TypedDict):
     self_s: float
 
 
+class ModuleRow(TypedDict):
+    """One module in a traced step, with its children. The model itself has the empty name."""
+
+    name: str
+    type: str
+    forward_s: float
+    backward_s: float
+    flops: float | None
+
+
+class Throughput(TypedDict):
+    samples_per_s: float | None
+    tokens_per_s: float | None
+    padding_share: float | None
+    flops_per_step: float | None
+    flops_per_s: float | None
+    mfu: float | None
+
+
 class StreamReport(TypedDict, total=False):
     """A stream's part of the report. A trace file has only a path, steps and the last three."""
 
@@ -67,6 +86,8 @@ class StreamReport(TypedDict, total=False):
     loader: dict[str, Any]
     data_wait: dict[str, float]
     slowest_steps: list[SlowStepRow]
+    throughput: Throughput
+    modules: list[ModuleRow]
     operators: list[WorkRow]
     kernels: list[WorkRow]
     gpu: GpuTotals | None
@@ -126,6 +147,22 @@ class Overhead(TypedDict):
     slower_after_cycle: float | None
 
 
+class CompileRow(TypedDict):
+    stream: str
+    step: int
+    seconds: float
+    reason: str
+
+
+class Lifetime(TypedDict):
+    """From the first process's start to the last one's end. The parts add up to `wall_s`."""
+
+    wall_s: float
+    goodput: float
+    # start_up, compile, steps, repeated, evaluation, checkpoint, downtime and other
+    parts: dict[str, float]
+
+
 class Report(TypedDict, total=False):
     """Every report has the keys of `empty_report`, and sections add the rest."""
 
@@ -137,6 +174,8 @@ class Report(TypedDict, total=False):
     warnings: list[str]
     other_runs: list[RunName]
     overhead: Overhead
+    compiles: list[CompileRow] | None
+    lifetime: Lifetime | None
     damage: list[str]
     trace: StreamReport
 
