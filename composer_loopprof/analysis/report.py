@@ -111,6 +111,7 @@ class FindingRow(TypedDict):
     advice: str
     where: Where | None
     module: str | None
+    expected_step_s: float | None
 
 
 class RunName(TypedDict):
@@ -177,6 +178,7 @@ class Report(TypedDict, total=False):
     compiles: list[CompileRow] | None
     lifetime: Lifetime | None
     damage: list[str]
+    not_checked: list[str]
     trace: StreamReport
 
 

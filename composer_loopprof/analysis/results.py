@@ -26,10 +26,10 @@ class Analysis:
 def analyse_run(data: RunData) -> Analysis:
     report = empty_report([])
     report["streams"] = {stream.name: {} for stream in data.streams}
-    for add_section in SECTIONS:
-        add_section(report, data)
     found = find(Context(data.streams, data.digests, data.peers))
     report["findings"] = [finding.row(sum(stream.wall_s for stream in data.streams)) for finding in found]
+    for add_section in SECTIONS:
+        add_section(report, data)
     return Analysis(report, found, data.streams, {name: one.rank_steps() for name, one in data.peers.items()})
 
 

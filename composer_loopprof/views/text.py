@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ..analysis.report import CallRow, FindingRow, Overhead, Report, RunFacts, Stats, StreamReport, TraceRow
 from ..text import counted, duration, printable, ranges
+from .no_findings import without_findings as without_findings
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
 _ROWS = 8
@@ -28,6 +29,7 @@ def _sections(report: Report) -> Iterator[list[str]]:
         yield ["No step has been timed."]
         return
     yield findings_section(report["findings"]) or paragraph(without_findings(report))
+    yield _not_checked(report)
     for name, stream in sorted(report["streams"].items(), key=lambda item: -item[1]["wall_s"]):
         yield [*_stream_heading(name, stream), *_phases(stream)]
         yield _calls("callback", stream["callbacks"], stream["wall_s"])
@@ -43,11 +45,9 @@ def _sections(report: Report) -> Iterator[list[str]]:
         yield paragraph(f"This folder has {counted(len(others), 'other run')} (choose with --run). {listed}")
 
 
-def without_findings(report: Report) -> str:
-    """What to say when there is no finding."""
-    if report.get("damage"):
-        return "The record is incomplete. What could be read gives no finding, but the rest was not checked."
-    return "Nothing to fix was found."
+def _not_checked(report: Report) -> list[str]:
+    lines = [line for text in report.get("not_checked", ()) for line in paragraph(text, "  - ", "    ")]
+    return ["Not checked", *lines] if lines else []
 
 
 def _heading(run: RunFacts) -> list[str]:

@@ -165,6 +165,6 @@ def test_ranks_without_a_record_are_named():
 
 def test_a_damaged_record_gives_no_all_clear():
     write_run("run", 1, 100)
-    assert "Nothing to fix" in str(load("run"))
+    assert "It was checked for" in str(load("run"))
     Path("run", RECORDS, "rank00001-simulated.record").write_bytes(b"not a record" * 9)
-    assert "Nothing to fix" not in str(load("run")) and "was not checked" in str(load("run"))
+    assert "It was checked for" not in str(load("run")) and "was not checked" in str(load("run"))

@@ -9,6 +9,7 @@ from .input import epoch_start_stall, input_bound
 from .memory import memory_growth
 from .merging import one_per_cause
 from .pauses import gc_pauses, slow_checkpoint, slow_eval
+from .prediction import with_prediction
 from .slowdown import slowdown
 from .stalls import stalls
 from .stragglers import straggler
@@ -37,4 +38,5 @@ def find(context: Context) -> list[Finding]:
         if new := list(rule(context)):
             candidates += new
             context.found = one_per_cause(candidates, context)
-    return sorted(context.found, key=lambda finding: -finding.seconds)
+    found = [with_prediction(finding, context) for finding in context.found]
+    return sorted(found, key=lambda finding: -finding.seconds)

@@ -19,6 +19,22 @@ LEAST_SHARE = 0.05
 _LEAST_STEPS = 2
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """A stream's mean step, with the time between steps spread over them, before and after a fix."""
+
+    step_s: float
+    expected_step_s: float
+    # What keeps the step from getting shorter still.
+    limit: str | None = None
+
+    def __str__(self) -> str:
+        text = (
+            f"Once fixed, expect {duration(self.expected_step_s)} a step in place of {duration(self.step_s)}"
+        )
+        return f"{text}: {self.limit} then sets the pace." if self.limit else f"{text}."
+
+
 @dataclass(frozen=True, eq=False)
 class Finding:
     """One thing to fix."""
@@ -42,6 +58,10 @@ class Finding:
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     # Gives the seconds of a part that are only an echo of this finding.
     echo_s: Callable[[Cost], float] | None = None
+    # False if its seconds lie outside the stream's `steady_s`, or if the cure is to run fewer steps.
+    shortens_steps: bool = True
+    # Added once all rules have run.
+    prediction: Prediction | None = None
 
     @classmethod
     def about(
@@ -66,9 +86,10 @@ class Finding:
             rank=self.rank,
             seconds=float(self.seconds),
             evidence=f"{self.evidence}{share}.{self.remarks}",
-            advice=self.advice,
+            advice=f"{self.advice} {self.prediction}" if self.prediction else self.advice,
             where=self.where,
             module=self.module,
+            expected_step_s=self.prediction.expected_step_s if self.prediction else None,
         )
 
 

@@ -65,7 +65,16 @@ def slow_eval(context: Context) -> Iterator[Finding]:
             if explained_s:
                 evidence += ", less what other findings explain"
             title, seconds = "Evaluation is slow", seconds - explained_s
-            yield Finding("slow_eval", title, stream, stream.name, seconds, evidence, EVALUATION_ADVICE)
+            yield Finding(
+                "slow_eval",
+                title,
+                stream,
+                stream.name,
+                seconds,
+                evidence,
+                EVALUATION_ADVICE,
+                shortens_steps=False,
+            )
 
 
 def gc_pauses(context: Context) -> Iterator[Finding]:

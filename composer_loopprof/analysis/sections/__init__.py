@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..report import Report
 from ..run import RunData
+from .not_checked import add_not_checked
 from .operators import add_operators
 from .overhead import add_overhead
 from .run import add_run, add_traces
@@ -17,4 +18,5 @@ SECTIONS: list[Callable[[Report, RunData], None]] = [
     add_traces,
     add_overhead,
     add_warnings,
+    add_not_checked,  # last: it reads the others
 ]

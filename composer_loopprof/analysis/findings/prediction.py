@@ -1,0 +1,35 @@
+"""The step time to expect once a finding is fixed."""
+
+from dataclasses import replace
+
+from ..streams import Stream
+from .base import Context, Finding, Prediction
+
+# A limit that changes the prediction by less than this is not worth naming.
+_NOTABLE = 0.05
+
+
+def with_prediction(finding: Finding, context: Context) -> Finding:
+    """Takes the finding's seconds out of the mean step, but not below what the next bottleneck allows.
+
+    Those seconds already leave out what overlaps the GPU's or the workers' work.
+    """
+    stream = finding.stream
+    if stream is None or not finding.shortens_steps or not 0 < finding.seconds < stream.steady_s:
+        return finding
+    step_s = stream.steady_s / stream.step_count
+    hoped_s = step_s - finding.seconds / stream.step_count
+    limits = {"the GPU's own work": _gpu_s(stream, context)}
+    limit = max(limits, key=limits.__getitem__)
+    expected_s = min(step_s, max(hoped_s, limits[limit]))
+    is_limited = expected_s > (1 + _NOTABLE) * hoped_s
+    return replace(finding, prediction=Prediction(step_s, expected_s, limit if is_limited else None))
+
+
+def _gpu_s(stream: Stream, context: Context) -> float:
+    """Gives the time for which the GPU computes in a step, or 0 if no trace tells."""
+    digest = context.digests[stream.name]
+    if not digest.gpu or not digest.steps:
+        return 0.0
+    # A communication kernel also runs while it waits for another rank.
+    return (digest.gpu["busy_s"] - digest.gpu.get("exposed_communication_s", 0.0)) / digest.steps
