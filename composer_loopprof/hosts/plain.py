@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ..record.recorder import Recorder
-from ..record.signals import raise_later
+from ..record.signals import RaiseOnRelease, raise_later
 from . import DESCRIBED
 from .base.adapter import DATA, Adapter, check_stream
 from .base.model_hooks import ModelHooks, check_model_and_optimizer
@@ -247,7 +247,8 @@ class _Epoch(_Plain):
                 self.end(left)
             except BaseException as error:  # a signal's, and Python discards what a finalizer raises
                 raise_later(error)
-            raise
+                RaiseOnRelease()  # the job may be about to exit
+            return
         except BaseException as error:
             self.end(error)
             raise

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 
 from ..faults import is_from_signal
@@ -44,12 +45,24 @@ def raise_later(error: BaseException) -> None:
         raise error
 
     def raise_it(frame: FrameType | None) -> None:
+        timer.cancel()
         interrupter.close()
         raise error
 
-    interrupter = Interrupter(raise_it)
     # A real signal, because the job may by then be asleep.
-    threading.Timer(_RAISE_AFTER_S, signal.pthread_kill, (threading.get_ident(), _SPARE_SIGNAL)).start()
+    timer = threading.Timer(_RAISE_AFTER_S, signal.pthread_kill, (threading.get_ident(), _SPARE_SIGNAL))
+    interrupter = Interrupter(raise_it)
+    timer.start()
+
+
+class RaiseOnRelease:
+    """Brings `raise_later` forward to the first call that Python makes after this object is freed.
+
+    A finalizer drops one as its last act. An ordinary function would not do: Python looks for signals as soon
+    as a call returns, which is still inside the finalizer.
+    """
+
+    __del__ = staticmethod(partial(_thread.interrupt_main, _SPARE_SIGNAL))  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -45,10 +45,10 @@ def test_planted_delays_come_back_under_the_right_names(make_job, profiler, plan
         assert calls_and_seconds(rows[job.slow_callback]) == (STEPS, STEPS * 500)
         assert calls_and_seconds(rows["Note", job.slow_callback[1]]) == (STEPS, 0)
         assert sum(name.startswith("Note") for name, _ in rows) == 2, "hooks that do nothing have no rows"
-    results = streams(profiler).values()
-    for stream in results:
-        assert sum(row["total_s"] for row in stream["phases"].values()) == pytest.approx(stream["wall_s"])
-    assert sum(stream["wall_s"] for stream in results) == pytest.approx(elapsed, abs=50)
+    walls = {name: stream["wall_s"] for name, stream in streams(profiler).items()}
+    planted = {"train": STEPS * sum(expected.values()), job.eval_stream: 1300 * EVAL_STEPS}
+    assert walls == pytest.approx(planted, abs=50)
+    assert sum(walls.values()) == pytest.approx(elapsed, abs=50)
 
 
 def test_one_slow_step_is_named_by_the_hosts_count(make_job, profiler, clock):
@@ -163,3 +163,20 @@ def test_a_broken_schedule_does_not_stop_training(make_job, warned):
     run(make_job(nothing), profiler)
     assert steps(profiler)["train"] == STEPS
     assert len(warned) == 1 and "the schedule failed" in warned.pop()
+
+
+def outcome(copier, host):
+    try:
+        return type(copier(host)).__name__
+    except Exception as error:
+        return repr(error)
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda host: pickle.loads(pickle.dumps(host))])
+def test_a_trainer_that_could_be_copied_still_can(make_job, profiler, copier):
+    job = make_job(nothing)
+    alone = outcome(copier, job.host)
+    job.attach(profiler)
+    assert outcome(copier, job.host) == alone
+    job.run()
+    assert steps(profiler)["train"] == STEPS

@@ -111,3 +111,13 @@ def test_computing_an_epochs_metrics_is_no_data_wait(profiler, plant, clock, siz
     job.module.__class__, job.module.mean = Logs, SlowMean()
     job.host.fit(job.module, loader(), loader(2, on, "eval data", sized))
     assert phases(profiler, "val") == {"data": 200, "metrics": 1000}
+
+
+def test_an_evaluation_before_a_resume_does_not_hide_it(profiler):
+    first = attached(profiler)
+    first.run()
+    first.host.save_checkpoint("last.ckpt")
+    again = attached(Profiler(trace_streams=[], folder="run"), max_epochs=2)
+    again.host.validate(again.module, loader(2), verbose=False)
+    again.host.fit(again.module, loader(), ckpt_path="last.ckpt")
+    assert load("run").to_dict()["streams"]["train"]["steps"] == 12

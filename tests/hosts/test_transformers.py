@@ -1,8 +1,10 @@
+from transformers import Trainer
+
 from composer_loopprof import Profiler, ProfilerAction, load
 
 from .jobs.parts import Endless, nothing
 from .jobs.transformers import Job, Named
-from .reading import phases, steps, streams
+from .reading import calls_and_seconds, markers, phases, steps, streams
 
 
 def attached(profiler, on=nothing, **options):
@@ -72,3 +74,32 @@ def test_a_resumed_run_continues_the_first(profiler):
     attached(Profiler(schedule, folder="run"), max_steps=7, eval_strategy="no").train("out/checkpoint-4")
     assert asked == [(4, 4, 4), (5, 5, 4), (6, 0, 0)]
     assert load("run").to_dict()["streams"]["train"]["steps"] == 7
+
+
+def test_the_batches_that_a_resume_reads_again_are_no_data_wait(profiler, plant):
+    def trainer(max_steps, on):
+        job = Job(on, max_steps=max_steps, save_strategy="steps", save_steps=6, eval_strategy="no")
+        job.host.train_dataset = Endless(Named(20, on))
+        return job.host
+
+    trainer(6, nothing).train()
+    profiler.attach(resumed := trainer(9, plant(data=100)))
+    resumed.train("out/checkpoint-6")
+    train = streams(profiler)["train"]
+    assert train["steps"] == 3 and phases(profiler)["data"] <= 300
+    assert train["between_events"][0]["name"] == "replaying batches"
+    assert train["between_events"][0]["total_s"] >= 600
+
+
+def test_what_a_subclass_does_to_prepare_inputs_is_no_transfer(profiler, clock):
+    class Generating(Trainer):  # as TRL's GRPOTrainer
+        def _prepare_inputs(self, inputs):
+            clock.advance(100)
+            return super()._prepare_inputs(inputs)
+
+    job = Job(nothing, num_train_epochs=1, eval_strategy="no")
+    job.host.__class__ = Generating
+    job.attach(profiler)
+    job.run()
+    assert phases(profiler) == {"other": 600}
+    assert calls_and_seconds(markers(profiler)["_prepare_inputs"]) == (6, 600)

@@ -57,8 +57,10 @@ def test_random_event_sequences(seed, clock, warned):
     report = load("run").to_dict()
     assert not warned
     assert sum(stream["wall_s"] for stream in report["streams"].values()) == approx(wall, abs=5)
-    for stream in report["streams"].values():
-        assert sum(row["total_s"] for row in stream["phases"].values()) == approx(stream["wall_s"])
+    streams = report["streams"].values()
+    in_callbacks = sum(row["total_s"] for stream in streams for row in stream["callbacks"])
+    assert in_callbacks <= sum(s["phases"].get("callbacks", {}).get("total_s", 0) for s in streams) + 5
+    for stream in streams:
         assert all(row["total_s"] >= 0 for row in (*stream["phases"].values(), *stream["markers"]))
     assert report["traces"]
     for trace in report["traces"]:

@@ -79,6 +79,14 @@ def test_in_torchs_profiler(stop, method, monkeypatch):
     assert len(fit(Profiler(folder="again")).summary().to_dict()["traces"]) == 1
 
 
+def test_while_a_break_ends_the_epoch(stop, monkeypatch):
+    monkeypatch.setattr("composer_loopprof.record.writer.RecordWriter.end_gap", send)
+    with pytest.raises(stop):
+        for _ in Profiler(trace_streams=[]).iterate(range(3)):
+            break
+        abs(0)  # Python looks for signals after each call
+
+
 def test_in_a_finalizer(stop):
     def finalizer():
         with keeping_signals():

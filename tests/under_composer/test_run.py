@@ -5,9 +5,9 @@ from composer_loopprof import load
 from ..hosts.test_run import TIMED_ONLY, loopprof_run, steps, write
 from ..support import traces
 
-# One launch for two trainers, because each process takes seconds to import Composer.
+# One launch for three trainers, because each process takes seconds to import Composer.
 SCRIPT = """
-import os, torch
+import os, torch, composer_loopprof
 from composer.profiler import JSONTraceHandler, Profiler, cyclic_schedule
 from tests.support.composer_job import At, loader, trainer
 
@@ -20,6 +20,10 @@ profiler = Profiler(cyclic_schedule(wait=2, warmup=1, active=2), [handler], torc
 marked = At("batch_end", lambda state: profiler.marker("mine")(lambda: None)())
 data = {"train_dataloader": loader(6, sized=False), "max_duration": "6ba"}
 trainer(profiler, **data, callbacks=marked, run_name="second").fit()
+
+attached = trainer(None, **data, run_name="third")
+composer_loopprof.Profiler(folder="own", trace_streams=[]).attach(attached)
+attached.fit()
 """
 
 
@@ -34,3 +38,4 @@ def test_under_its_launcher_ours_joins_a_trainer_or_takes_the_place_of_composers
     assert Path("markers/merged_trace.json").exists()
     (marker,) = load("second").to_dict()["streams"]["train"]["markers"]
     assert (marker["name"], marker["count"]) == ("mine", 6)
+    assert steps("own") == {"train": 6}

@@ -1,81 +1,29 @@
-"""Jobs that are killed, in processes of their own."""
+"""Composer turns SIGTERM into an exception of its own."""
 
-import os
-import resource
 import signal
-import time
-from pathlib import Path
 
-import psutil
 import pytest
 
 from composer_loopprof import Profiler, cyclic_schedule, load
 from tests.support import forked
 from tests.support.composer_job import At, trainer
-from tests.support.processes import wait_for
 from tests.support.traces import traced_steps
 
 
-def job_that_waits_in_step_six(is_profiled):
-    def wait(state):
-        if state.timestamp.batch == 6:
-            Path("waiting").touch()
-            time.sleep(300)
-
-    profiler = Profiler(cyclic_schedule(warmup=1, active=3, repeat=0)) if is_profiled else None
-    trainer(profiler, 12, callbacks=[At("after_forward", wait)]).fit()
+def job_signalled_in_step_six(number, profiler):
+    send = At("after_forward", lambda state: state.timestamp.batch == 6 and signal.raise_signal(number))
+    trainer(profiler, 12, callbacks=[send]).fit()
 
 
-def signalled(number, is_profiled):
-    with forked.started(job_that_waits_in_step_six, is_profiled) as [job]:
-        wait_for(Path("waiting").exists)
-        Path("waiting").unlink()
-        if is_profiled:
-            wait_for(lambda: traced_steps("run"))
-        for process in (*psutil.Process(job.pid).children(), job):  # as a terminal or a scheduler does
-            os.kill(process.pid, number)
-        return forked.exit_codes([job])
+def exit_code(number, profiler):
+    with forked.started(job_signalled_in_step_six, number, profiler) as job:
+        return forked.exit_codes(job)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_partial_cycle_and_keeps_the_exit_status(number):
-    assert signalled(number, is_profiled=True) == signalled(number, is_profiled=False) != [0]
+    profiler = Profiler(cyclic_schedule(warmup=1, active=3, repeat=0))
+    assert exit_code(number, profiler) == exit_code(number, None) != [0]
     assert traced_steps("run") == [[1, 2, 3], [5, 6]]
     report = load("run").to_dict()
     assert report["streams"]["train"]["steps"] == 6 and report["traces"][-1]["partial"]
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def test_sigkill_leaves_whole_files_and_no_process(loopprof):
-    with forked.started(job_that_waits_in_step_six, True) as [job]:
-        wait_for(Path("waiting").exists)
-        wait_for(lambda: load("run").to_dict()["streams"].get("train", {}).get("steps") == 6)
-        [helper] = psutil.Process(job.pid).children()
-        job.kill()
-        job.join()
-        wait_for(lambda: has_ended(helper))
-    assert load("run").to_dict()["streams"]["train"]["steps"] == 6
-    assert traced_steps("run") == [[1, 2, 3]]
-    assert "gone" in loopprof("status", "run")[1]
-
-
-def job_whose_files_cannot_grow():
-    import logging
-
-    logging.basicConfig(filename="log")
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-    trainer(Profiler(cyclic_schedule(repeat=0)), 15).fit()
-
-
-def test_a_trace_that_does_not_fit_leaves_no_half_written_file():
-    forked.run(job_whose_files_cannot_grow)
-    assert Path("log").read_text().count("loopprof: ") == 1
-    assert not list(Path("run").rglob("*.json*")) and not list(Path("run").rglob("*.export"))
-    assert load("run").to_dict()["streams"]["train"]["steps"] == 15

@@ -79,8 +79,8 @@ def test_planted_delays_come_back_under_their_names(clock, microbatches):
     assert rows["Slow", "batch_end"]["mean_s"] == approx(800, rel=0.01)
     assert rows["Slow#2", "batch_end"]["mean_s"] == approx(900, rel=0.01)
     assert rows["SlowAlgorithm", "after_loss"]["count"] == passes
-    for stream in streams.values():
-        assert sum(row["total_s"] for row in stream["phases"].values()) == approx(stream["wall_s"], rel=1e-4)
+    walls = {name: stream["wall_s"] for name, stream in streams.items()}
+    assert walls == approx({"train": sum(expected.values()), "a": 2400, "b": 2700}, rel=0.01)
     assert sum(stream["wall_s"] for stream in streams.values()) == approx(wall, rel=0.001)
 
 

@@ -8,7 +8,7 @@ from pytest import approx
 from torch.utils.data import DataLoader
 
 from composer_loopprof import Profiler, load
-from tests.support.composer_job import At, Model, Samples, trainer
+from tests.support.loop import fit
 from tests.support.traces import assert_nested, names, spans, trace_paths, traced_steps
 
 
@@ -17,21 +17,21 @@ def marker_rows():
 
 
 def test_recursion_counts_each_moment_once(clock):
-    profiler = Profiler()
+    profiler = Profiler(folder="run")
 
     @profiler.marker("descend")
     def descend(depth):
         clock.advance(100)
         return depth and descend(depth - 1)
 
-    trainer(profiler, callbacks=[At("batch_end", lambda _: descend(2))]).fit()
+    fit(profiler, 6, each=lambda _: descend(2))
     row = marker_rows()["descend"]
     assert (row["count"], row["total_s"]) == (18, approx(1800, rel=0.01))
     assert names(*trace_paths("run"), "marker") == ["descend"] * 12
 
 
 def test_a_marker_lands_on_its_own_thread():
-    profiler, thread_ids = Profiler(), []
+    profiler, thread_ids = Profiler(folder="run"), []
 
     @profiler.marker("forward")
     @profiler.marker("shared")
@@ -39,53 +39,55 @@ def test_a_marker_lands_on_its_own_thread():
         thread_ids.append(threading.get_native_id())
         barrier.wait()
 
-    def in_threads(state):
+    def in_threads(step):
         barrier = threading.Barrier(2)
         threads = [threading.Thread(target=work, args=[barrier]) for _ in range(2)]
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
 
-    trainer(profiler, callbacks=[At("batch_end", in_threads)]).fit()
+    fit(profiler, 6, each=in_threads)
     [path] = trace_paths("run")
     assert sorted(s["tid"] for s in spans(path) if s["name"] == "shared") == sorted(thread_ids[2:10])
     assert marker_rows()["shared"]["count"] == 12
     assert_nested(path)
 
 
-class Marked(Samples):
+class Marked:
     def __init__(self, marker):
-        super().__init__(6)
         self.marker = marker
+
+    def __len__(self):
+        return 6
 
     def __getitem__(self, index):
         with self.marker:
             self.marker.counter({"index": index})
-            return super().__getitem__(index)
+            return index
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_a_marker_in_a_loaders_worker_does_nothing(start_method, warned):
-    profiler = Profiler()
+    profiler = Profiler(folder="run")
     batches = DataLoader(Marked(profiler.marker("load")), num_workers=1, multiprocessing_context=start_method)
-    trainer(profiler, train_dataloader=batches).fit()
+    assert len(list(profiler.iterate(batches))) == 6
     assert traced_steps("run") == [[1, 2, 3, 4]] and not marker_rows() and not warned
 
 
 def test_a_marker_outside_any_call_does_nothing(warned):
-    profiler = Profiler()
+    profiler = Profiler(folder="run")
     marker = profiler.marker("early")
     with marker:
         marker.instant()
         marker.counter({"value": 1})
     marker.finish()
     marker.start()
-    trainer(profiler, callbacks=[At("batch_end", lambda _: marker(id)(0))]).fit()
+    fit(profiler, 6, each=lambda _: marker(id)(0))
     marker.finish()
     assert marker_rows()["early"]["count"] == 6 and not warned
 
 
 def test_markers_break_no_compiled_graph():
-    profiler, graphs = Profiler(), []
+    profiler, graphs = Profiler(folder="run"), []
 
     @profiler.marker("decorated")
     def squash(inputs):
@@ -101,6 +103,5 @@ def test_markers_break_no_compiled_graph():
             profiler.marker("inside").counter({"sum": inputs.sum()})
             return squash(inputs) + 1
 
-    model = Model(on=lambda place: place == "forward" and prepare(torch.ones(2)))
-    trainer(profiler, model=model).fit()
+    fit(profiler, 6, each=lambda _: prepare(torch.ones(2)))
     assert len(graphs) == 1 and traced_steps("run") == [[1, 2, 3, 4]]

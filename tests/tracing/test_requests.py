@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
 
 from composer_loopprof import Profiler, cyclic_schedule, load
 from composer_loopprof.store import live
 from composer_loopprof.store.folder import RunFolder
 from tests.support import forked
-from tests.support.composer_job import At, Samples, trainer
+from tests.support.loop import fit
 from tests.support.processes import wait_for
 from tests.support.traces import names, read_json, steps_in, trace_paths
 
@@ -21,19 +21,26 @@ NEVER = cyclic_schedule(skip_first=10**9)
 
 
 def endless_job(batches, hanging_rank=None):
-    profiler, rank = Profiler(NEVER), dist.get_rank() if dist.is_initialized() else 0
+    profiler, rank = Profiler(NEVER, folder="run"), dist.get_rank() if dist.is_initialized() else 0
+    model = torch.nn.Linear(4, 1)
 
-    def read_from_a_dead_mount(_):
-        time.sleep(0.02)
-        if rank == hanging_rank and job.state.timestamp.batch == 3:
-            with profiler.marker("open shard"):
-                time.sleep(600)
+    def read_from_a_dead_mount():
+        for number in range(batches):
+            time.sleep(0.02)
+            if rank == hanging_rank and number == 3:
+                with profiler.marker("open shard"):
+                    time.sleep(600)
+            yield torch.ones(2, 4)
 
-    samples = Samples(batches, read_from_a_dead_mount)
-    loader = DataLoader(samples, sampler=DistributedSampler(samples, num_replicas=1, rank=0))
-    stop = At("batch_end", lambda state: Path("stop").exists() and state.stop_training())
-    job = trainer(profiler, train_dataloader=loader, max_duration="100000ep", callbacks=[stop])
-    job.fit()
+    with profiler:
+        while True:
+            for batch in profiler.iterate(read_from_a_dead_mount()):
+                with profiler.marker("loss"):
+                    loss = model(batch).sum().detach()
+                    if dist.is_initialized():
+                        dist.all_reduce(loss)
+                if Path("stop").exists():
+                    return
 
 
 @pytest.fixture
@@ -81,7 +88,7 @@ def test_status_locates_a_rank_that_hangs_in_its_loader(loopprof, ranks):
         assert loopprof("capture", "run", "--timeout", 1)[0] == 2
     assert hanging["span"] == "data > open shard" and hanging["span_s"] > 2
     assert hanging["stack"][-1].endswith("in read_from_a_dead_mount")
-    assert waiting["span"] == "after the fetch" and waiting["stack"][-1].endswith("in all_reduce")
+    assert waiting["span"] == "loss" and waiting["stack"][-1].endswith("in all_reduce")
     assert "read_from_a_dead_mount" in text and "data > open shard" in text
 
 
@@ -89,8 +96,8 @@ def test_status_locates_a_rank_that_hangs_in_its_loader(loopprof, ranks):
 def test_a_request_is_served_once_unless_it_is_flawed(flaw, monkeypatch):
     monkeypatch.setattr("composer_loopprof.record.collectors.HeartbeatWriter.interval_s", 0.01)
 
-    def ask(state):
-        if state.timestamp.batch == 2:
+    def ask(step):
+        if step == 2:
             wait_for(lambda: list(Path("run").rglob("*.heartbeat")))
             time.sleep(0.02)  # file times are coarse
             launch = "other" if flaw == "another launch" else RunFolder("run").run().header.launch
@@ -100,14 +107,14 @@ def test_a_request_is_served_once_unless_it_is_flawed(flaw, monkeypatch):
             if flaw == "old":
                 os.utime("request", (time.time() - 100,) * 2)
             Path("request").replace(live.request_path(Path("run")))
-        if state.timestamp.batch in (2, 6):
+        if step in (2, 6):
             [heartbeat] = Path("run").rglob("*.heartbeat")
             for _ in range(2):
                 before = heartbeat.stat().st_mtime_ns
                 wait_for(lambda before=before: heartbeat.stat().st_mtime_ns > before)
 
-    trainer(Profiler(NEVER), 10, callbacks=[At("batch_end", ask)]).fit()
-    assert list(map(steps_in, trace_paths("run"))) == ([] if flaw else [[2, 3]])
+    fit(Profiler(NEVER, folder="run"), 10, each=ask)
+    assert list(map(steps_in, trace_paths("run"))) == ([] if flaw else [[3, 4]])
 
 
 @pytest.mark.parametrize("steps", [0, 1001])
@@ -122,9 +129,9 @@ def test_capture_has_a_limit(loopprof, steps):
 def test_a_slowdown_is_traced_with_a_cool_down_and_a_cap(clock, warned):
     # A blip; a slowdown; one inside the cool-down; one after it; one past the cap.
     slow = {30, 31, *range(40, 46), *range(50, 56), *range(80, 86), *range(120, 126)}
-    delay = At("batch_start", lambda state: clock.advance(400 if int(state.timestamp.batch) in slow else 100))
     settings = {"factor": 2, "steps": 3, "cooldown_s": 5000, "max_captures": 2}
-    trainer(Profiler(NEVER, trace_on_slowdown=settings), 130, callbacks=[delay]).fit()
+    profiler = Profiler(NEVER, folder="run", trace_on_slowdown=settings)
+    fit(profiler, 130, each=lambda step: clock.advance(400 if step in slow else 100))
     traces = load("run").to_dict()["traces"]
     assert [trace["steps"] for trace in traces] == [[43, 44, 45], [83, 84, 85]] and not warned
     assert traces[0]["reason"] == "slowdown: 3 steps took 4.0 times the usual 100 s"
