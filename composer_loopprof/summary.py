@@ -1,15 +1,16 @@
 """A run's results, from a folder or from the profiler that is writing it."""
 
 import os
+from pathlib import Path
 
+from .analysis.plain_traces import PlainTraces
 from .analysis.report import Report, empty_report
-from .analysis.results import Analysis, analyse_run, analyse_trace
+from .analysis.results import Analysis, analyse_run, analyse_traces
 from .analysis.run import Progress, RunData
 from .analysis.sections.warnings import missing_ranks
 from .store.attempt import Attempt
 from .store.folder import RunFolder
-from .traces import trace_file
-from .traces.digest import digest
+from .traces.folder import traces_in
 from .traces.helper import finish_leftovers
 from .views.csv import render_csv
 from .views.text import render_text
@@ -52,7 +53,7 @@ def load(folder: str | os.PathLike[str], *, run: int | None = None, rank: int | 
     """Reads the results of a run, which may still be going.
 
     Args:
-        folder: A run folder, as a path or an fsspec URL, or one trace file.
+        folder: A run folder, as a path or an fsspec URL, or one trace file, or a folder of them.
         run: Which of the folder's runs, counted from 1. The default is the newest.
         rank: Whose timings to show. The default is the lowest rank's. All are searched for stragglers.
 
@@ -72,7 +73,9 @@ def load(folder: str | os.PathLike[str], *, run: int | None = None, rank: int | 
 def analyse(location: str, run: int | None, rank: int | None, progress: Progress = iter) -> Analysis:
     """Does the work of `load`, for the commands and the TensorBoard tab."""
     if os.path.isfile(location):
-        return analyse_trace(location, digest(trace_file.read(location)))
+        return analyse_traces(PlainTraces(location, [location], None))
+    if paths := [str(path) for path in traces_in(Path(os.path.expanduser(location)))]:
+        return analyse_traces(PlainTraces(location, paths, rank, progress))
     opened = RunFolder(location)
     chosen = opened.run(run)
     opened.damage += finish_leftovers(opened.path, chosen)

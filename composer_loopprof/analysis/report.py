@@ -71,9 +71,11 @@ class Throughput(TypedDict):
 
 
 class StreamReport(TypedDict, total=False):
-    """A stream's part of the report. A trace file has only a path, steps and the last three."""
+    """A stream's part of the report. Plain traces have only the first four keys and the traced work."""
 
     path: str
+    rank: int
+    ranks: list[int]
     steps: int
     traced_steps: int
     wall_s: float
@@ -91,6 +93,14 @@ class StreamReport(TypedDict, total=False):
     operators: list[WorkRow]
     kernels: list[WorkRow]
     gpu: GpuTotals | None
+
+
+class CollectiveRow(TypedDict):
+    name: str
+    count: int
+    transfer_s: float
+    wait_s: float
+    last_rank: int
 
 
 class Where(TypedDict):
@@ -180,6 +190,7 @@ class Report(TypedDict, total=False):
     damage: list[str]
     not_checked: list[str]
     trace: StreamReport
+    collectives: list[CollectiveRow] | None
 
 
 def empty_report(warnings: list[str]) -> Report:

@@ -1,15 +1,16 @@
-"""The analysis of a run or of a trace file: its sections and its findings, put together."""
+"""The analysis of a run or of plain traces: its sections and its findings, put together."""
 
 from dataclasses import dataclass, field
 
-from ..traces.digest import Digest
+from .collectives import collective_rows
 from .findings import find
 from .findings.base import Context, Finding
+from .plain_traces import PlainTraces
 from .ranks import RankSteps
-from .report import Report, empty_report
+from .report import Report, TraceRow, empty_report
 from .run import RunData
 from .sections import SECTIONS
-from .sections.operators import traced_work
+from .sections.operators import trace_warnings, traced_work
 from .streams import Stream
 
 
@@ -26,15 +27,25 @@ class Analysis:
 def analyse_run(data: RunData) -> Analysis:
     report = empty_report([])
     report["streams"] = {stream.name: {} for stream in data.streams}
-    found = find(Context(data.streams, data.digests, data.peers))
+    found = find(Context(data.streams, data.digests, data.peers, collectives=data.collectives))
     report["findings"] = [finding.row(sum(stream.wall_s for stream in data.streams)) for finding in found]
     for add_section in SECTIONS:
         add_section(report, data)
     return Analysis(report, found, data.streams, {name: one.rank_steps() for name, one in data.peers.items()})
 
 
-def analyse_trace(path: str, digest: Digest) -> Analysis:
-    report, found = empty_report([]), find(Context([], {}, {}, trace=digest))
+def analyse_traces(traces: PlainTraces) -> Analysis:
+    digest = traces.digest
+    report = empty_report([*traces.warnings, *trace_warnings(digest)])
+    found = find(Context([], {}, {}, trace=digest, collectives={"": traces.collectives}))
     report["findings"] = [finding.row() for finding in found]
-    report["trace"] = {"path": path, "steps": digest.steps, **traced_work(digest)}
+    report["damage"] = traces.damage
+    report["collectives"] = collective_rows(traces.collectives)
+    report["trace"] = {"path": traces.location, "rank": traces.rank, "ranks": traces.ranks}
+    report["trace"].update({"steps": digest.steps, **traced_work(digest)})
+    report["traces"] = [
+        TraceRow(path=file.path, stream="trace", rank=rank, steps=file.steps, partial=False, reason="")
+        for rank, file in traces.files
+        if file.path != traces.location
+    ]
     return Analysis(report, found)

@@ -7,7 +7,9 @@ import msgspec
 from ..store.folder import RunFolder
 from ..store.runs import Run
 from ..text import ranges
+from ..traces.collectives import Series
 from ..traces.digest import Digest
+from .collectives import Match, match_collectives
 from .ranks import peers_of
 from .streams import Stream, streams_of
 
@@ -31,6 +33,7 @@ class RunData:
         )
         self.notes = folder.notes(run)
         self.digests = {stream.name: self._digest(stream.name) for stream in self.streams}
+        self.collectives = {stream.name: self._collectives(stream.name) for stream in self.streams}
 
     def _read(self, rank: int) -> list[Stream]:
         record = self.folder.record(self.attempts[rank])
@@ -43,3 +46,10 @@ class RunData:
     def _digest(self, stream: str) -> Digest:
         stored = [note.digest for note in self.notes if (note.rank, note.stream) == (self.rank, stream)]
         return Digest.merge(msgspec.convert(stored, list[Digest]))
+
+    def _collectives(self, stream: str) -> list[Match]:
+        return match_collectives(
+            (note.rank, msgspec.convert(note.digest.get("collectives", []), list[Series]))
+            for note in self.notes
+            if note.stream == stream
+        )

@@ -44,13 +44,13 @@ def run(arguments: Namespace) -> int:
 
 def _traces(source: str, arguments: Namespace) -> Iterator[str]:
     from ..store.folder import RunFolder
+    from ..traces.folder import traces_in
     from ..traces.helper import finish_leftovers
 
-    files = [Path(source)] if Path(source).is_file() else sorted(Path(source).glob("*.pt.trace.json*"))
-    if files and not any(Path(source).glob("loopprof/*.record")):
+    if files := [Path(source)] if Path(source).is_file() else list(traces_in(Path(source))):
         if arguments.ranks or arguments.steps or arguments.stream or arguments.run:
             raise BadInput(f"{source} is no run folder, so choose by naming the trace files")
-        yield from (str(path) for path in files if path.suffix != ".tmp")
+        yield from map(str, files)
         return
     folder = RunFolder(source)
     chosen = folder.run(arguments.run)

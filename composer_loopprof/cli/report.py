@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "folder", metavar="FOLDER", help="a run folder (a path or an fsspec URL), or one trace file"
+        "folder",
+        metavar="FOLDER",
+        help="a run folder (a path or an fsspec URL), a trace file, or a folder of them",
     )
     parser.add_argument("--format", choices=("text", "json", "csv", "html"), default="text")
     parser.add_argument(
@@ -39,7 +41,7 @@ def run(arguments: Namespace) -> int:
     for line in report.get("damage", ()):
         tell(line)
     emit(_render(summary, arguments.format), arguments.output)
-    return 2 if report.get("damage") and not report["streams"] else 0
+    return 2 if report.get("damage") and not report["streams"] and "trace" not in report else 0
 
 
 def _render(summary: "Summary", format: str) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..store.names import RECORDS, TRACES, is_inside, is_url
 from ..summary import analyse, failed
 from ..text import storable
+from ..traces.folder import traces_in
 from ..views.html.data import packed, page_data
 from ..views.html.traces import TraceLink, Unreadable, refusal, trace_links
 
@@ -71,16 +72,24 @@ class LogFolder:
             return self._found
 
     def _search(self) -> Iterator[tuple[str, str, str]]:
-        """Yields each run folder's latest start time, name and location. Follows no link."""
+        """Yields each run folder's latest start time, name and location. Follows no link.
+
+        A folder of plain traces counts as one, unless it lies inside one. It has no start time.
+        """
         if is_url(self._location):
             yield "", ".", self._location
             return
-        for folder, children, files in os.walk(self._location):
-            children[:] = [child for child in children if child != TRACES]
+        runs: set[Path] = set()
+        for name, children, files in os.walk(self._location):
+            folder = Path(name)
+            if RECORDS in children and any((folder / RECORDS).glob("*.record")):
+                runs.add(folder)
+                children[:] = [child for child in children if child != TRACES]
             stamps = [file.partition("-")[2] for file in files if file.endswith(".record")]
-            if stamps and folder != self._location and Path(folder).name == RECORDS:
-                run_folder = Path(folder).parent
-                yield max(stamps), storable(run_folder.relative_to(self._location)), str(run_folder)
+            if stamps and name != self._location and folder.name == RECORDS:
+                yield max(stamps), storable(folder.parent.relative_to(self._location)), str(folder.parent)
+            elif runs.isdisjoint(folder.parents) and any(traces_in(folder)):
+                yield "", storable(folder.relative_to(self._location)), name
 
     def page(self, name: str, run: int | None, rank: int | None) -> Page:
         folder = self.run_folders().get(name)
@@ -107,4 +116,6 @@ def _version(folder: str) -> str:
     sizes = []
     with suppress(OSError), os.scandir(Path(folder, RECORDS)) as entries:
         sizes = [(e.name, e.stat().st_size) for e in entries if e.name.endswith((".record", ".cycles"))]
+    with suppress(OSError):
+        sizes += [(path.name, path.stat().st_size) for path in traces_in(Path(folder))]
     return hashlib.sha256(repr(sorted(sizes)).encode()).hexdigest()[:16]

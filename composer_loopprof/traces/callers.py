@@ -16,6 +16,7 @@ FRAME = re.compile(r"(?P<file>[^<].*)\((?P<line>\d{1,9})\): (?P<function>.+)")
 _FRAMEWORKS = "torch|composer_loopprof|composer|lightning|pytorch_lightning|accelerate|ignite|fastai"
 _NOT_THE_USERS = re.compile(rf"(^|[/\\])({_FRAMEWORKS})[/\\]|(^|[/\\])(contextlib|runpy|threading)\.py")
 _MODULE = "nn.Module: "
+_REGIONS = ("phase", "callback", "marker", "user_annotation")
 _KEPT = 5
 _NAME_LENGTH = 200
 
@@ -26,15 +27,17 @@ class Source(Struct, array_like=True):
     name: str
     frame: str
     module: str
+    # The innermost phase, callback, marker or annotation around it.
+    region: str
     count: int
     seconds: float
 
 
 def largest(sources: Iterable[Source]) -> list[Source]:
     """Adds up equal sources, and keeps the largest few."""
-    totals: dict[tuple[str, str, str], Source] = {}
+    totals: dict[tuple[str, str, str, str], Source] = {}
     for one in sources:
-        key = (one.name[:_NAME_LENGTH], one.frame, one.module)
+        key = (one.name[:_NAME_LENGTH], one.frame, one.module, one.region)
         total = totals.setdefault(key, Source(*key, 0, 0.0))
         total.count += one.count
         total.seconds += one.seconds
@@ -75,6 +78,9 @@ class Callers:
         operators = [span.name for span in stack if span.name.startswith("aten::")]
         return _source(operators[-1] if operators else call.name, stack, microseconds)
 
+    def of_collective(self, call: Event, name: str, microseconds: float) -> Source:
+        return _source(name, self.around(call), microseconds)
+
     def of_stretch(self, stretch: Event, microseconds: float) -> Source:
         """Names a stretch of a thread by the innermost span around it."""
         stack = self.around(stretch)
@@ -90,4 +96,5 @@ def _source(name: str, stack: list[Event], microseconds: float) -> Source:
         frames = str(operator.arguments().get("Call stack", "")).split(";")
     users = (frame for frame in frames if FRAME.fullmatch(frame) and not _NOT_THE_USERS.search(frame))
     modules = (frame.removeprefix(_MODULE) for frame in frames if frame.startswith(_MODULE))
-    return Source(name, next(users, ""), next(modules, ""), 1, microseconds / 1e6)
+    regions = (s.name for s in stack if s.cat in _REGIONS and s.name != name and not s.name.startswith(STEP))
+    return Source(name, next(users, ""), next(modules, ""), next(regions, ""), 1, microseconds / 1e6)

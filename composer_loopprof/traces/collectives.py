@@ -43,7 +43,7 @@ def collectives_in(
 ) -> list[Series]:
     """Lists NCCL's kernels and gloo's spans on the CPU. One launched before the trace is left out."""
     gloo = [e for e in spans if e.name.startswith("gloo:") and e.cat in ("user_annotation", "cpu_op")]
-    found = [*_of_kernels(work, callers), *((span, span, span.name) for span in gloo)]
+    found = [*named_kernels(work, callers), *((span, span, span.name) for span in gloo)]
     if not found:
         return []
     on_host = (span for span in spans if span.name.startswith("aten::"))
@@ -69,8 +69,8 @@ def collectives_in(
     return list(series.values())
 
 
-def _of_kernels(work: DeviceWork, callers: Callers) -> Iterator[tuple[Event, Event, str]]:
-    """Yields each kernel's launch, itself and its collective's name. Newer kernels all have one name."""
+def named_kernels(work: DeviceWork, callers: Callers) -> Iterator[tuple[Event, Event, str]]:
+    """Yields each collective's launch, kernel and name. Newer kernels all have one name."""
     for kernel in work.collectives:
         if not (call := work.launch_of(kernel)):
             continue

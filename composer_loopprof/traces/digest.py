@@ -11,12 +11,15 @@ from .callers import Callers
 from .collectives import Series, collectives_in
 from .device_work import DeviceWork
 from .gpu import GpuDetail, GpuTotals, add_details, add_totals, describe_gpu
+from .idle import LOADER
+from .intervals import Intervals
 from .nesting import tracks, with_ancestors
 from .repairs import STEP
 from .trace_file import DEVICE_WORK, LAUNCHES, UNTIMED, Event, Trace
 
 # A digest without `has_all_rows` holds only so many of each place's largest.
 _CUT_AT = 25
+_LOST_SHARE = 0.02
 _HOST_WORK = LAUNCHES | {"cpu_op"}
 _LOOP = frozenset({"phase", "callback", "marker"})
 
@@ -52,6 +55,22 @@ class Digest(Struct):
     lost_kernels: int = 0
     # Those of one trace. They are matched between ranks, not added up.
     collectives: list[Series] = []
+    # What the steps took, and their wait for a DataLoader, with the name that torch gives that wait.
+    steps_s: float = 0.0
+    data_s: float = 0.0
+    loader: str = ""
+
+    @property
+    def lacks_many_kernels(self) -> bool:
+        return self.lost_kernels > _LOST_SHARE * (self.gpu["kernels"] if self.gpu else 0)
+
+    @property
+    def is_mostly_start_up(self) -> bool:
+        """Whether it has no steps, and the GPU spends most of it waiting for long CUDA calls."""
+        if self.steps or not self.gpu or not self.gpu_detail:
+            return False
+        in_calls_s = sum(source.seconds for source in self.gpu_detail.sources["other"])
+        return 2 * in_calls_s > self.gpu["idle_s"] + self.gpu["busy_s"] + self.gpu["copy_s"]
 
     @classmethod
     def merge(cls, digests: list["Digest"]) -> "Digest":
@@ -67,6 +86,9 @@ class Digest(Struct):
             has_all_rows=True,
             gpu_detail=add_details(details) if gpus and len(details) == len(gpus) else None,
             lost_kernels=sum(one.lost_kernels for one in digests),
+            steps_s=sum(one.steps_s for one in digests),
+            data_s=sum(one.data_s for one in digests),
+            loader=digests[-1].loader if digests else "",
         )
 
 
@@ -112,6 +134,8 @@ def digest(trace: Trace) -> Digest:
     index = PhaseIndex(spans, steps)
     work, callers = DeviceWork(spans), Callers(spans)
     gpu, detail = describe_gpu(trace, spans, steps, work, callers) if work.kernels else (None, None)
+    thread = (steps[0].pid, steps[0].tid) if steps else None
+    loads = [span for span in spans if span.name.startswith(LOADER) and (span.pid, span.tid) == thread]
     return Digest(
         steps=len(steps),
         places=[PlaceTime(place, time / 1e6) for place, time in index.times.items()],
@@ -122,6 +146,9 @@ def digest(trace: Trace) -> Digest:
         gpu_detail=detail,
         lost_kernels=max(work.lost_kernels(), trace.header.get(UNTIMED, 0)),
         collectives=collectives_in(spans, steps, work, callers, lambda event: index.place_of(event)[0]),
+        steps_s=Intervals.of(steps).seconds,
+        data_s=Intervals.of(loads).seconds,
+        loader=loads[0].name if loads else "",
     )
 
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from .callers import Callers, Source, largest
+from .collectives import named_kernels
 from .device_work import DeviceWork
 from .idle import CAUSES, IdleTime
 from .intervals import Intervals
@@ -49,8 +50,9 @@ class GpuDetail(Struct):
     copying_s: float
     exposed_copying_s: float
     pageable_s: float
+    to_host_s: float
     fp32_product_s: float
-    # By idle cause, and for "copies" and "fp32".
+    # By idle cause, and for "copies", "communication" and "fp32".
     sources: dict[str, list[Source]]
     compute_capability: int | None
     # The most that torch had reserved, as a share of the device's memory.
@@ -75,7 +77,10 @@ def describe_gpu(
     trace: Trace, spans: list[Event], steps: list[Event], work: DeviceWork, callers: Callers
 ) -> tuple[GpuTotals, GpuDetail]:
     """Sums up a trace that has kernels. The window is its steps and its work, or else all of it."""
-    window = Intervals.of([*steps, *work.all, *(e for e in spans if e.cat == "step")] if steps else spans)
+    if steps:
+        window = Intervals.of([*steps, *work.all, *(span for span in spans if span.cat == "step")])
+    else:
+        window = Intervals([(min(span.start for span in spans), max(span.end for span in spans))])
     idle, busy = IdleTime(work, spans, window, steps), Intervals.of(work.kernels)
     totals: GpuTotals = {
         "kernels": len(work.kernels),
@@ -90,7 +95,7 @@ def describe_gpu(
         "idle_causes": {cause: time / 1e6 for cause, time in idle.microseconds.items()},
     }
     copies = [copy for copy, _ in work.blocking_copies]
-    exposed = [(call, e.end - e.start - busy.between(e.start, e.end)) for e, call in work.blocking_copies]
+    exposed = [(call, busy.outside(copy)) for copy, call in work.blocking_copies]
     products = _fp32_products(work)
     own = work.since_the_start()
     own_kernels = [event for event in own if event.cat == "kernel"]
@@ -104,10 +109,15 @@ def describe_gpu(
         copying_s=_summed_s(copies),
         exposed_copying_s=(busy | Intervals.of(copies)).seconds - busy.seconds,
         pageable_s=_summed_s([copy for copy in copies if "Pageable" in copy.name]),
+        to_host_s=_summed_s([copy for copy in copies if "DtoH" in copy.name]),
         fp32_product_s=Intervals.of(kernel for kernel, _ in products).seconds,
         sources={
             **idle.sources(callers),
             "copies": largest(callers.of_call(call, time) for call, time in exposed),
+            "communication": largest(
+                callers.of_collective(call, name, work.computing.outside(kernel))
+                for call, kernel, name in named_kernels(work, callers)
+            ),
             "fp32": largest(callers.of_call(call, kernel.dur or 0.0) for kernel, call in products),
         },
         compute_capability=device.compute_major,
@@ -173,6 +183,7 @@ def add_details(details: list[GpuDetail]) -> GpuDetail:
         copying_s=sum(one.copying_s for one in details),
         exposed_copying_s=sum(one.exposed_copying_s for one in details),
         pageable_s=sum(one.pageable_s for one in details),
+        to_host_s=sum(one.to_host_s for one in details),
         fp32_product_s=sum(one.fp32_product_s for one in details),
         sources={
             kind: largest(source for one in details for source in one.sources.get(kind, ()))

@@ -10,6 +10,7 @@ from .intervals import Interval, Intervals
 from .trace_file import Event
 
 CAUSES = ("data", "host_sync", "launch", "host_code", "other")
+LOADER = "enumerate(DataLoader)#"
 # A host that launches nothing for this long is doing something else. An eager operator takes a tenth of it.
 _PAUSE_US = 1000
 # A launch that takes longer is loading its kernel, or is held up by the driver.
@@ -39,7 +40,7 @@ class IdleTime:
         active = Intervals.of([*work.launches, *(call for call, _ in work.waits)])
         self._pauses = [gap for part in window for gap in active.gaps(*part) if gap[1] - gap[0] > _PAUSE_US]
         # Each of these three includes those before it, which take precedence.
-        self._data = Intervals.of(span for span in own if span.name.startswith("enumerate(DataLoader)#"))
+        self._data = Intervals.of(span for span in own if span.name.startswith(LOADER))
         profiler = [span for span in own if (span.cat, span.name) == ("phase", "profiler")]
         self._other = self._data | Intervals.of([*self._long_calls, *profiler])
         self._host_code = self._other | self._pauses
@@ -112,12 +113,9 @@ class IdleTime:
             for start, end in self._pauses
             if (time := lost.between(start, end))
         ]
-        in_calls = [
-            (call, call.end - call.start - work.working.between(call.start, call.end))
-            for call in self._long_calls
-        ]
+        in_calls = [(call, work.working.outside(call)) for call in self._long_calls]
         return {
             "host_sync": largest(callers.of_call(call, time) for call, time in waits),
             "host_code": largest(callers.of_stretch(pause, time) for pause, time in pauses),
-            "other": largest(Source(call.name, "", "", 1, time / 1e6) for call, time in in_calls),
+            "other": largest(Source(call.name, "", "", "", 1, time / 1e6) for call, time in in_calls),
         }

@@ -41,6 +41,10 @@ class Intervals:
         """The microseconds that they cover of an interval."""
         return self._before(end) - self._before(start)
 
+    def outside(self, event: Event) -> float:
+        """The microseconds of an event that they do not cover."""
+        return max(0.0, event.end - event.start - self.between(event.start, event.end))
+
     def _before(self, time: float) -> float:
         count = bisect_right(self._starts, time)
         return self._sums[count] - max(0.0, self._ends[count - 1] - time) if count else 0.0

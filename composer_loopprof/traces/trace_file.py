@@ -226,7 +226,9 @@ def write(path: Path, header: dict[str, Any], events: Iterable[Event]) -> None:
 
 
 def write_to(file: IO[bytes] | gzip.GzipFile, header: dict[str, Any], events: Iterable[Event]) -> None:
-    # torch-tb-profiler needs traceEvents to be the last list in the file.
-    file.write(msgspec.json.encode({**header, "traceEvents": []})[:-2] + b"\n")
+    # torch-tb-profiler needs traceEvents to be the last list in the file. HolisticTraceAnalysis finds the
+    # rank only with a space after its colon.
+    start = msgspec.json.format(msgspec.json.encode({**header, "traceEvents": []}), indent=0)
+    file.write(start[:-2] + b"\n")
     write_events(file, events)
     file.write(b"\n]}\n")

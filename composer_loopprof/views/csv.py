@@ -19,6 +19,11 @@ def render_csv(report: Report) -> str:
     for name, stream in streams.items():
         for row in _rows(stream):
             writer.writerow({key: _as_text(value) for key, value in {**row, "stream": name}.items()})
+    for one in report.get("collectives") or ():
+        for kind, seconds in (("collective_transfer", one["transfer_s"]), ("collective_wait", one["wait_s"])):
+            writer.writerow(
+                {"kind": kind, "name": _as_text(one["name"]), "count": one["count"], "total_s": seconds}
+            )
     return text.getvalue()
 
 
@@ -33,6 +38,13 @@ def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
         yield from ({"kind": kind, **row, "share": row["total_s"] / stream["wall_s"]} for row in rows)
     for kind, work in (("operator", stream["operators"]), ("kernel", stream["kernels"])):
         yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in work)
+    if gpu := stream["gpu"]:
+        parts = {"busy": gpu["busy_s"], "copy": gpu["copy_s"], "idle": gpu["idle_s"]}
+        parts["exposed_communication"] = gpu["exposed_communication_s"]
+        if "carried_over_s" in gpu:
+            parts["carried_over"] = gpu["carried_over_s"]
+        for kind, times in (("gpu", parts), ("gpu_idle", gpu.get("idle_causes", {}))):
+            yield from ({"kind": kind, "name": name, "total_s": seconds} for name, seconds in times.items())
 
 
 def _as_text(value: object) -> object:

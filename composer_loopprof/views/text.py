@@ -2,13 +2,30 @@
 
 from collections.abc import Iterator
 
-from ..analysis.report import CallRow, FindingRow, Overhead, Report, RunFacts, Stats, StreamReport, TraceRow
+from ..analysis.report import (
+    CallRow,
+    CollectiveRow,
+    FindingRow,
+    Overhead,
+    Report,
+    RunFacts,
+    Stats,
+    StreamReport,
+    TraceRow,
+)
 from ..text import counted, duration, printable, ranges
 from .no_findings import without_findings as without_findings
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
 _ROWS = 8
 _FEW = 5
+_IDLE = {
+    "data": "the host waited for a batch",
+    "host_sync": "the host had waited for the GPU, and lost its lead",
+    "launch": "the host launched work too slowly",
+    "host_code": "the host was busy with something else",
+    "other": "queued work did not start, or a CUDA call took long",
+}
 
 
 def render_text(report: Report) -> str:
@@ -17,9 +34,12 @@ def render_text(report: Report) -> str:
 
 def _sections(report: Report) -> Iterator[list[str]]:
     if trace := report.get("trace"):
-        yield paragraph(f"{trace['path']}: {counted(trace['steps'], 'step')}")
+        which = f", rank {trace['rank']} of {len(trace['ranks']):,} read" if len(trace["ranks"]) > 1 else ""
+        yield paragraph(f"{trace['path']}: {counted(trace['steps'], 'step')}{which}")
+        yield notices((*report["damage"], *report["warnings"]))
         yield findings_section(report["findings"])
         yield from _traced_work(trace)
+        yield _collectives(report["collectives"])
         return
     run = report["run"]
     if run:
@@ -38,6 +58,7 @@ def _sections(report: Report) -> Iterator[list[str]]:
             yield _calls("other, between events", stream["between_events"], stream["wall_s"], _FEW)
         yield _slowest_steps(stream)
         yield from _traced_work(stream)
+    yield _collectives(report.get("collectives"))
     yield _traces(report["traces"], run["folder"])
     yield _overhead(report["overhead"], any(stream["traced_steps"] for stream in report["streams"].values()))
     if others := report["other_runs"]:
@@ -144,7 +165,7 @@ def _slowest_steps(stream: StreamReport) -> list[str]:
 
 def _traced_work(source: StreamReport) -> Iterator[list[str]]:
     if gpu := source["gpu"]:
-        whole = gpu["busy_s"] + gpu["copy_s"] + gpu["idle_s"]
+        whole = gpu["busy_s"] + gpu["copy_s"] + gpu["idle_s"] or 1.0
         text = (
             f"GPU in traced steps: busy {duration(gpu['busy_s'])} ({gpu['busy_s'] / whole:.0%}), "
             f"copying {duration(gpu['copy_s'])}, idle {duration(gpu['idle_s'])}; "
@@ -154,13 +175,36 @@ def _traced_work(source: StreamReport) -> Iterator[list[str]]:
             exposed = duration(gpu["exposed_communication_s"])
             text += f" Communication takes {duration(gpu['communication_s'])}; "
             text += f"{exposed} is not hidden by compute."
+        if carried_over := gpu.get("carried_over_s"):
+            text += f" Kernels of {duration(carried_over)} have no launch in the trace."
         yield paragraph(text, "  ", "  ")
+        causes = sorted(gpu.get("idle_causes", {}).items(), key=lambda item: -item[1])
+        if idle := [
+            [name, duration(time), percent(time / whole), _IDLE[name]] for name, time in causes if time
+        ]:
+            yield table(["GPU idle", "time", "share", "because"], idle, left=(0, 3))
     for title, rows in (("kernel", source["kernels"]), ("operator", source["operators"])):
         cells = [
             [r["name"], r["phase"] or "-", duration(r["self_s"]), f"{r['count']:,}"] for r in rows[:_FEW]
         ]
         if cells:
             yield table([f"{title} (traced steps)", "phase", "self time", "calls"], cells, left=(0, 1))
+
+
+def _collectives(rows: list[CollectiveRow] | None) -> list[str]:
+    cells = [
+        [
+            row["name"],
+            f"{row['count']:,}",
+            duration(row["transfer_s"]),
+            duration(row["wait_s"]),
+            row["last_rank"],
+        ]
+        for row in (rows or [])[:_ROWS]
+    ]
+    return (
+        table(["collective (traced steps)", "calls", "transfer", "wait", "last rank"], cells) if cells else []
+    )
 
 
 def _traces(traces: list[TraceRow], folder: str) -> list[str]:

@@ -172,7 +172,16 @@ def test_a_callback_that_only_waits_for_the_gpu_is_not_slow():
 )
 def test_gpu_idle_goes_by_untraced_steps_and_yields_to_its_cause(plant, busy_s, expected):
     streams = analyse(write_run("run", 1, 200, plant), None, None).streams
-    digest = Digest(steps=4, gpu={"busy_s": 4 * busy_s, "copy_s": 0.0, "idle_s": 1.0})
+    digest = Digest(
+        steps=4,
+        gpu={
+            "kernels": 9,
+            "exposed_communication_s": 0.0,
+            "busy_s": 4 * busy_s,
+            "copy_s": 0.0,
+            "idle_s": 1.0,
+        },
+    )
     assert [finding.kind for finding in find(Context(streams, {"train": digest}, {}))] == expected
 
 
@@ -181,7 +190,7 @@ def test_gpu_idle_in_a_plain_trace(gpu_traces, name, idle_s):
     summary = load(gpu_traces / f"{name}.pt.trace.json.gz")
     (finding,) = summary.to_dict()["findings"]
     assert (finding["kind"], finding["seconds"]) == ("gpu_idle", pytest.approx(idle_s, rel=0.02))
-    assert "The GPU is idle" in str(summary)
+    assert "is idle for" in str(summary)
 
 
 @settings(max_examples=60)

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 
 from .base import Context, Finding
 from .callbacks import slow_callback
-from .gpu import gpu_idle, gpu_idle_in_trace
-from .input import epoch_start_stall, input_bound
+from .gpu.busy import exposed_communication, full_precision, slow_copies
+from .gpu.idle import gpu_idle, host_sync
+from .input import epoch_start_stall, input_bound, input_bound_in_trace
+from .late_ranks import late_at_collectives
 from .memory import memory_growth
 from .merging import one_per_cause
 from .pauses import gc_pauses, slow_checkpoint, slow_eval
@@ -22,11 +24,16 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     slowdown,
     stalls,
     input_bound,
+    input_bound_in_trace,
     slow_callback,
     straggler,
+    late_at_collectives,
     slow_eval,
+    host_sync,
     gpu_idle,
-    gpu_idle_in_trace,
+    slow_copies,
+    exposed_communication,
+    full_precision,
     memory_growth,
 ]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...text import duration
 from ...traces.digest import Digest
+from ..collectives import Match
 from ..costs import Cost, costs_of
 from ..ranks import Peers
 from ..report import FindingRow, Where
@@ -94,7 +95,10 @@ class Finding:
 
 
 class Context:
-    """All that rules can look at. `digests` and `peers` are by stream. A trace file has only a `trace`."""
+    """All that rules can look at. `digests`, `peers` and `collectives` are by stream.
+
+    Plain trace files have no streams: they have a `trace`, and their collectives are under "".
+    """
 
     def __init__(
         self,
@@ -102,11 +106,13 @@ class Context:
         digests: dict[str, Digest],
         peers: dict[str, Peers],
         trace: Digest | None = None,
+        collectives: dict[str, list[Match]] | None = None,
     ) -> None:
         self.streams = [
             stream for stream in streams if stream.step_count >= _LEAST_STEPS and stream.steady_s > 0
         ]
         self.digests, self.trace = digests, trace
+        self.collectives = collectives or {}
         self.peers = {name: one for name, one in peers.items() if one.can_be_compared}
         # What all streams took, without start-up and without the profiler.
         self.run_s = sum(stream.steady_s for stream in streams)

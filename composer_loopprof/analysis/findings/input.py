@@ -11,6 +11,9 @@ from .base import Context, Finding
 
 # Some wait is normal, and workers cost memory.
 INPUT_SHARE = 0.1
+# To advise where the number of cores is unknown.
+_MOST_WORKERS = 8
+_CHEAPER = "decode, resize or tokenize once ahead of training, or keep the data on a faster disk."
 
 
 def input_bound(context: Context) -> Iterator[Finding]:
@@ -27,6 +30,30 @@ def input_bound(context: Context) -> Iterator[Finding]:
             evidence = f"In {stream.name}, {who} {duration(wait)} of its {duration(step)} for the batch"
         advice = _input_advice(stream, wait, step - wait)
         yield Finding.about(data, "input_bound", "Steps wait for data", data.total_s, evidence, advice)
+
+
+def input_bound_in_trace(context: Context) -> Iterator[Finding]:
+    """Finds the same in plain traces. On a GPU, only the wait in which it had no work is lost."""
+    trace = context.trace
+    if not trace or not trace.steps_s:
+        return
+    causes = trace.gpu.get("idle_causes") if trace.gpu else None
+    lost_s = causes["data"] if causes else trace.data_s
+    if lost_s < INPUT_SHARE * trace.steps_s or trace.lacks_many_kernels:
+        return
+    evidence = f"In the trace, the loader takes {duration(trace.data_s)} of {duration(trace.steps_s)}"
+    if causes:
+        evidence += f", and leaves the GPU idle for {duration(lost_s)}"
+    evidence += f": {lost_s / trace.steps_s:.0%} of the traced steps"
+    if "SingleProcess" in trace.loader:
+        # One more than would just keep up.
+        workers = min(int(trace.data_s / max(trace.steps_s - trace.data_s, 1e-6)) + 2, _MOST_WORKERS)
+        advice = f"The loader has num_workers=0. Set num_workers={workers}, or more if the wait stays."
+    else:
+        advice = (
+            f"Give the loader more workers if there are free cores, or make each sample cheaper: {_CHEAPER}"
+        )
+    yield Finding("input_bound", "Steps wait for data", None, "data", lost_s, evidence, advice)
 
 
 def epoch_start_stall(context: Context) -> Iterator[Finding]:
@@ -60,19 +87,18 @@ def _input_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
 
 def _loader_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
     workers, cores = stream.loader.get("num_workers"), _cores(stream)
-    cheaper = "decode, resize or tokenize once ahead of training, or keep the data on a faster disk."
     if workers is None:
-        return f"Load batches in background workers, or make each one cheaper: {cheaper}"
+        return f"Load batches in background workers, or make each one cheaper: {_CHEAPER}"
     # Workers are busy for the whole step; without them, loading takes just the wait.
     loading_s = workers * (wait_s + rest_s) if workers else wait_s
     needed, spare = int(loading_s / max(rest_s, 1e-6)) + 1, cores - 1
     facts = f"The loader has num_workers={workers}, and this rank has {counted(cores, 'core')}."
     if workers >= spare:
-        return f"{facts} More workers help only if they wait for I/O. Make each sample cheaper: {cheaper}"
+        return f"{facts} More workers help only if they wait for I/O. Make each sample cheaper: {_CHEAPER}"
     text = f"{facts} Set num_workers={min(needed, spare)}"
     text += "." if stream.loader.get("persistent_workers") else " and persistent_workers=True."
     if needed > spare:
-        text += f" That alone will not keep up, so also make each sample cheaper: {cheaper}"
+        text += f" That alone will not keep up, so also make each sample cheaper: {_CHEAPER}"
     return text
 
 

@@ -31,5 +31,7 @@ def _gpu_s(stream: Stream, context: Context) -> float:
     digest = context.digests[stream.name]
     if not digest.gpu or not digest.steps:
         return 0.0
-    # A communication kernel also runs while it waits for another rank.
-    return (digest.gpu["busy_s"] - digest.gpu.get("exposed_communication_s", 0.0)) / digest.steps
+    # A communication kernel also runs while it waits for another rank, and one without a launch is an
+    # earlier step's.
+    apart_s = digest.gpu.get("exposed_communication_s", 0.0) + digest.gpu.get("carried_over_s", 0.0)
+    return (digest.gpu["busy_s"] - apart_s) / digest.steps

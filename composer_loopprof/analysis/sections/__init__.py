@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..report import Report
 from ..run import RunData
 from .not_checked import add_not_checked
-from .operators import add_operators
+from .operators import add_operators, add_trace_warnings
 from .overhead import add_overhead
 from .run import add_run, add_traces
 from .timings import add_timings
@@ -18,5 +18,6 @@ SECTIONS: list[Callable[[Report, RunData], None]] = [
     add_traces,
     add_overhead,
     add_warnings,
+    add_trace_warnings,
     add_not_checked,  # last: it reads the others
 ]

@@ -6,6 +6,7 @@ from ...text import counted, duration
 from ..findings.slowdown import LEAST_STEPS
 from ..report import Report
 from ..run import RunData
+from .operators import unmatched_collectives
 
 # So much of a run in the phase `other` leaves its findings in doubt.
 UNEXPLAINED_SHARE = 0.3
@@ -62,4 +63,5 @@ BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _too_few_steps,
     _no_trace,
     _other_ranks,
+    unmatched_collectives,
 ]

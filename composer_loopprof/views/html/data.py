@@ -36,13 +36,14 @@ def page_data(analysis: Analysis, cycles: list[TraceLink]) -> dict[str, Any]:
         "streams": shown,
         "cycles": [{**cycle.facts, "id": cycle.id, "absence": cycle.absence} for cycle in cycles],
         "unlisted_cycles": max(0, len(report["traces"]) - len(cycles)),
+        "collectives": report.get("collectives"),
         "overhead": report.get("overhead"),
     }
 
 
 def title_of(report: Report) -> str:
     if lone := report.get("trace"):
-        return storable(lone["path"]).rpartition("/")[2]
+        return storable(lone["path"]).rstrip("/").rpartition("/")[2]
     return report["run"]["name"] if report["run"] else "No run"
 
 

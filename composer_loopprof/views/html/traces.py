@@ -1,6 +1,7 @@
 """The traces that a page offers. A run folder may be someone else's, so its notes are not trusted."""
 
 import hashlib
+import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from ...store.names import RECORDS, is_inside, is_url
 from ...text import ranges, storable
 from ...traces import trace_file
 from ...traces.digest import digest
+from ...traces.folder import traces_in
 from .flames import cycle_flame
 from .timelines import trace_timeline
 
@@ -51,9 +53,9 @@ class TraceLink:
 
 
 def refusal(folder: str) -> str | None:
-    """Why a run folder is not shown at all: some of its record lies outside it."""
+    """Why a folder is not shown at all: some of its record, or of its plain traces, lies outside it."""
     records = Path(folder, RECORDS)
-    for path in () if is_url(folder) else (records, *records.rglob("*")):
+    for path in () if is_url(folder) else (records, *records.rglob("*"), *traces_in(Path(folder))):
         if path.is_symlink() and not is_inside(path, Path(folder)):
             return f"{path.relative_to(folder)} is a link out of the run folder, so the run is not shown."
     return None
@@ -61,15 +63,22 @@ def refusal(folder: str) -> str | None:
 
 def trace_links(report: Report) -> list[TraceLink]:
     """Lists the traces: those of the shown rank first, and of each rank the newest first."""
-    if lone := report.get("trace"):
-        path = Path(lone["path"])
+    if (plain := report.get("trace")) and report["traces"]:
+        traces = _in_order(report["traces"], plain["rank"])
+        return [_link(trace, os.path.expanduser(plain["path"])) for trace in traces]
+    if plain:
+        path = Path(plain["path"])
         return [TraceLink({"stream": "trace", "file": storable(path.name)}, path)]
     run = report["run"]
     if run is None:
         return []
-    traces = report["traces"][::-1]
-    traces.sort(key=lambda trace: (trace["rank"] != run["rank"], trace["rank"]))
-    return [_link(trace, run["folder"]) for trace in traces[:MAX_LISTED]]
+    return [_link(trace, run["folder"]) for trace in _in_order(report["traces"], run["rank"])]
+
+
+def _in_order(traces: list[TraceRow], shown_rank: int) -> list[TraceRow]:
+    newest_first = traces[::-1]
+    newest_first.sort(key=lambda trace: (trace["rank"] != shown_rank, trace["rank"]))
+    return newest_first[:MAX_LISTED]
 
 
 def _link(trace: TraceRow, location: str) -> TraceLink:

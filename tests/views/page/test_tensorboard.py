@@ -212,7 +212,7 @@ def test_a_url_is_one_run_folder(trained):
     assert unpacked(get("page", folder=".").data)["streams"][0]["steps"] == 60
 
 
-@pytest.mark.parametrize("logdir", [None, "", "missing", "logs/copied/torch_traces"])
+@pytest.mark.parametrize("logdir", [None, "", "missing", "logs/copied/loopprof"])
 def test_without_a_run_it_is_inactive(copied, logdir):
     assert not LoopprofPlugin(TBContext(logdir=logdir)).is_active()
 

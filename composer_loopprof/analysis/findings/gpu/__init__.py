@@ -1,0 +1,1 @@
+"""Findings that rest on traces of a GPU."""
