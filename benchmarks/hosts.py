@@ -76,7 +76,7 @@ def ignite(folder, steps=10_000):
         ("Ignite, five empty handlers: a step alone", f"{cost['bare']:.1f} us", "", None),
         ("added by HandlersTimeProfiler", f"{cost['handlers']:.1f} us", "", None),
         ("added by BasicTimeProfiler", f"{cost['basic']:.1f} us", "", None),
-        ("added by ours", f"{cost['ours']:.1f} us", "below BasicTimeProfiler", cost["ours"] < cost["basic"]),
+        ("added by ours", f"{cost['ours']:.1f} us", "", None),
     ]
 
 

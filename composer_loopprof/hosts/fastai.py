@@ -10,7 +10,7 @@ from ..record.labels import PHASE, SpanLabel
 from .base.adapter import Adapter
 from .base.callbacks import Dispatch, StandIn, is_a, is_own
 from .base.patching import argument
-from .base.workload import Workload
+from .base.workload import Workload, length_of
 
 # Callbacks raise these to steer the loop.
 _NORMAL_FLOW = tuple(getattr(core, f"Cancel{part}Exception") for part in ("Train", "Valid", "Epoch", "Fit"))
@@ -43,9 +43,11 @@ class Fastai(Adapter):
         self._callbacks = _Callbacks(self.recorder, learner, "cbs", _Unsorted)
         self._after = {event: PHASE[phase] for event, phase in _PHASE_AFTER.items()}
         self._after["after_step"] = self.labels.get("marker", "zero_grad", phase="optimizer")
-        self._train, self._train_steps = self.stream or "train", 0
+        self._train = self.stream or "train"
+        skipped = kwargs.get("start_epoch", 0)
+        self._train_steps = first = skipped and skipped * (length_of(learner.dls.train) or 0)
         self._awaits_update = False
-        self.start(self._train if method == "fit" else None)
+        self.start(self._train if method == "fit" else None, resumed=first > 0, first_step=first)
         self.patch(learner, "_call_one", self._call_one)
         self.patch(learner, "_do_epoch_train", self._train_epoch)
         self.patch(learner, "_do_epoch_validate", self._validation)

@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from composer_loopprof import Profiler, cyclic_schedule
+from composer_loopprof import Profiler, cyclic_schedule, load
 
 from ..support import traces
 from .jobs import job_of
@@ -129,3 +129,12 @@ def test_export_works_in_mid_run_and_after(profiler, tmp_path):
         loaded.dls = learn.dls
         assert len(loaded.get_preds()[0]) == 2
     assert "predict" not in steps(profiler)
+
+
+def test_a_fit_with_a_start_epoch_continues_the_run():
+    for arguments in ({"n_epoch": 1}, {"n_epoch": 2, "start_epoch": 1}):
+        job = Job(nothing)
+        job.attach(Profiler(trace_streams=[], folder="run"))
+        job.host.fit(**arguments)
+    report = load("run").to_dict()
+    assert (report["run"]["attempts"], report["streams"]["train"]["steps"]) == (2, 12)
