@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .handlers import JSONTraceHandler, TraceHandler
     from .profiler import Profiler
     from .record.markers import Marker
-    from .schedule import ProfilerAction, cyclic_schedule
+    from .schedule import ProfilerAction, auto_schedule, cyclic_schedule
     from .summary import Summary, load
 
 __version__ = "0.1.0"
@@ -19,6 +19,7 @@ __all__ = [
     "ProfilerAction",
     "Summary",
     "TraceHandler",
+    "auto_schedule",
     "cyclic_schedule",
     "load",
 ]
@@ -31,6 +32,7 @@ _MODULES = {
     "ProfilerAction": "schedule",
     "Summary": "summary",
     "TraceHandler": "handlers",
+    "auto_schedule": "schedule",
     "cyclic_schedule": "schedule",
     "load": "summary",
 }

@@ -47,7 +47,7 @@ class Profiler:
     `{local_world_size}` and `{node_rank}`. File names also take `{epoch}`, `{batch}`, `{stream}` and others.
 
     Args:
-        schedule: Says for each step whether it is traced: `cyclic_schedule(...)`,
+        schedule: Says for each step whether it is traced: `auto_schedule()`, `cyclic_schedule(...)`,
             `torch.profiler.schedule(...)` or your own function of the state. By default, steps 1 to 4 of
             each epoch are traced; after ten such cycles, only while tracing has cost under 1% of the run.
         trace_handlers: One `TraceHandler` or several, which are told of markers and of saved traces.

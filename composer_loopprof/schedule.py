@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import Enum
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -113,8 +113,45 @@ def cyclic_schedule(
     return CyclicSchedule(skip_first, wait, warmup, active, repeat, skip_first_wait)
 
 
+@dataclass(frozen=True)
+class AutoSchedule:
+    """Offers a short cycle each time that a stream's steps have doubled. `Pacing` picks among them."""
+
+    budget: float
+    FIRST_STEP = 8
+
+    def action_at(self, step: int) -> ProfilerAction:
+        if step < self.FIRST_STEP:
+            return SKIP
+        since_doubling = step - 2 ** (step.bit_length() - 1)
+        return (WARMUP, ACTIVE, ACTIVE_AND_SAVE, SKIP)[min(since_doubling, 3)]
+
+    def __call__(self, state: Any) -> ProfilerAction:
+        return self.action_at(int(state.timestamp.batch))
+
+
+def auto_schedule(budget: float = 0.01) -> Schedule:
+    """Returns a schedule that can be left on: it traces a few steps now and then, within a budget.
+
+    It traces two steps once start-up and compiles are over, which is after eight steps at the earliest. Each
+    time that the steps have doubled it traces two more, if all cycles together then stay within the budget.
+
+    Args:
+        budget: The share of the run that tracing may cost. The first cycle is taken whatever it costs.
+
+    Raises:
+        ValueError: If the budget is not above 0 and below 1.
+
+    Example:
+        >>> profiler = Profiler(schedule=auto_schedule())
+    """
+    if not isinstance(budget, Real) or not 0 < budget < 1:
+        raise ValueError(f"budget must be a share above 0 and below 1, such as 0.01 for 1%, not {budget!r}")
+    return AutoSchedule(float(budget))
+
+
 class DefaultSchedule(CyclicSchedule):
-    """The schedule of a Profiler that is given none. Unlike any other, it is held to a budget."""
+    """The schedule of a Profiler that is given none. Unlike `cyclic_schedule()`, it has a budget."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CyclicSchedule) and vars(self) == vars(other)

@@ -86,7 +86,7 @@ def gzipped(name: str) -> str:
 
 
 def checked_schedule(schedule: Any) -> Schedule:
-    if not callable(schedule) or getattr(schedule, "__name__", "") == "cyclic_schedule":
+    if not callable(schedule) or getattr(schedule, "__name__", "") in ("cyclic_schedule", "auto_schedule"):
         raise ValueError(
             f"schedule must be a function of the state, such as cyclic_schedule(), not {schedule!r}"
         )

@@ -154,6 +154,7 @@ class Overhead(TypedDict):
     share: float | None
     saving_s: float
     traced_steps_s: float | None
+    start_and_end_s: float | None
     timing_s: float
     slower_after_cycle: float | None
 

@@ -5,8 +5,8 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from ..handlers import JSONTraceHandler
-from ..schedule import cyclic_schedule
-from .arguments import check_arguments, joined, parameters_of
+from ..schedule import Schedule, auto_schedule, cyclic_schedule
+from .arguments import check_arguments, joined, parameters_of, wrong_value
 from .document import Document, from_mapping
 
 T = TypeVar("T")
@@ -47,11 +47,20 @@ def _from_block(profiler: Callable[..., T], document: Document, block: Any) -> T
     if "trace_handlers" in settings:
         raise document.error("profiler.trace_handlers", "cannot be set here; use json_trace_handler")
     if (schedule := settings.get("schedule")) is not None and not callable(schedule):
-        settings["schedule"] = _build(document, "profiler.schedule", schedule, cyclic_schedule)
+        settings["schedule"] = _schedule(document, schedule)
     if (handler := settings.pop("json_trace_handler", None)) is not None:
         path = "profiler.json_trace_handler"
         settings["trace_handlers"] = _build(document, path, handler, JSONTraceHandler)
     return _build(document, "profiler", settings, profiler)
+
+
+def _schedule(document: Document, value: Any) -> Schedule:
+    path = "profiler.schedule"
+    if value == "auto":
+        return auto_schedule()
+    if not isinstance(value, Mapping):
+        raise wrong_value(document, path, "`auto` or indented `key: value` lines", value)
+    return _build(document, path, value, auto_schedule if "budget" in value else cyclic_schedule)
 
 
 def _build(document: Document, path: str, block: Any, target: Callable[..., T]) -> T:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..phases import PHASES
-from ..schedule import SKIP, ProfilerAction, TorchSchedule
+from ..schedule import SKIP, AutoSchedule, ProfilerAction, TorchSchedule
 from ..text import counted, duration, printable
 from .labels import SpanLabel
 from .timeline import Row, Span, Timeline, no_time
@@ -66,8 +66,8 @@ class Pass:
 
     def ask(self, schedule: Any) -> Any:
         """Returns the schedule's action for the next step."""
-        if isinstance(schedule, TorchSchedule):
-            return schedule(self.steps_before + self.steps)
+        if isinstance(schedule, (TorchSchedule, AutoSchedule)):
+            return schedule.action_at(self.steps_before + self.steps)
         return schedule(self.state)
 
     @property

@@ -79,9 +79,11 @@ class Recorder:
             return
         with ExitStack() as stack:
             with self.faults.guard("starting the profiler"):
+                began = clock.now()
                 if host_info is not self.host_info or self._parts is None:
                     self._parts = self._start_attempt(host_info)
                 self._begin_recording(self._parts, traces_every_stream, stack)
+                self._parts.writer.add_overhead(began)
             yield self.recording
 
     @property
@@ -176,6 +178,7 @@ class Recorder:
             finally:
                 self.recording = None
                 self.timeline.reset(thread=None)
+            patience.began = clock.now()
             if succeeded:
                 self._warn_if_never_active(parts, recording)
             if parts.writer.flush(patience.for_storage()):
@@ -202,6 +205,7 @@ class Recorder:
                 with self.faults.guard(f"the {collector.name}"):
                     collector.stop(succeeded)
             parts.writer.end_gap()
+            flushed = parts.writer.add_overhead(patience.began)
             parts.writer.add_event("finished" if succeeded else "failed")
             has_answered = parts.writer.flush(patience.for_storage())
             if has_answered:
@@ -217,6 +221,9 @@ class Recorder:
                     parts.writer.run(lambda: self._announce(ending), patience.for_storage())
                 else:
                     self._announce(ending)
+            if has_answered:
+                parts.writer.add_overhead(flushed)
+                parts.writer.flush(patience.for_storage())
 
     def _warn_if_never_active(self, parts: "_AttemptParts", recording: Recording) -> None:
         is_silent_by_choice = not parts.tracer.rank_traces or self.settings.trace_streams == frozenset()
@@ -260,6 +267,7 @@ class _Patience:
     """The time that the end of a call may still wait, for all its files together."""
 
     def __init__(self, seconds: float) -> None:
+        self.began = clock.now()
         self._deadline = time.monotonic() + seconds
 
     def left(self) -> float:

@@ -115,6 +115,12 @@ class RecordWriter:
         """Records something that has lasted `seconds`, and ends now."""
         self._events.append(Event(kind, (clock.now() - self.origin) / 1e9 - seconds, seconds, details))
 
+    def add_overhead(self, since: int) -> int:
+        """Records that the job has waited for us outside any row, from a time until now. Returns now."""
+        now = clock.now()
+        self.add_event("overhead", (now - since) / 1e9)
+        return now
+
     def add(self, table: str, entry: tuple[Any, ...]) -> None:
         """Adds an entry to one of the schema's TABLES, from any thread."""
         self._tables[table].append(entry)

@@ -130,7 +130,9 @@ class SlowStep(Struct):
 class Event(Struct, omit_defaults=True):
     """Something that happened at a time, in seconds from the attempt's start, and may have lasted."""
 
-    kind: str  # began, finished or failed, of a call of the user's; or gap, for rows that were lost
+    # began, finished or failed, of a call of the user's; overhead, for our work at its start and end;
+    # or gap, for rows that were lost
+    kind: str
     time: float
     seconds: float = 0.0
     details: dict[str, Any] = {}

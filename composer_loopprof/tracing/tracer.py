@@ -10,7 +10,16 @@ from ..record import clock
 from ..record.labels import PHASE, SpanLabel
 from ..record.passes import Pass
 from ..record.timeline import Row, Span, Timeline
-from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, DefaultSchedule, ProfilerAction, as_cyclic
+from ..schedule import (
+    ACTIVE,
+    ACTIVE_AND_SAVE,
+    SKIP,
+    WARMUP,
+    AutoSchedule,
+    DefaultSchedule,
+    ProfilerAction,
+    as_cyclic,
+)
 from ..settings import Settings
 from ..store.notes import CycleNote
 from ..text import counted, storable
@@ -19,6 +28,7 @@ from .budget import FREE_CYCLES, SHARE, Budget
 from .cycle import MAX_MARKS, Counters, Cycle
 from .exporter import Exporter
 from .memory_watch import MemoryWatch
+from .pacing import Pacing
 from .requests import TraceRequest
 from .saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
 from .torch_session import TorchSession, another_is_live
@@ -49,7 +59,7 @@ class Tracer:
         self.read_counters: Callable[[], Counters] = dict
         # Whether there has been a trace, or a warning that says why not.
         self.has_tried = False
-        self._budget = Budget()
+        self._budget, self._pacing = Budget(), Pacing()
         self._failed_schedule: object = None
         self._memory_watch: MemoryWatch | None = None
         self._cuda_device: int | None = None
@@ -61,7 +71,10 @@ class Tracer:
         self._cuda_device, self._sits_out = cuda_device, False
 
     def row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
-        self._budget.observe(row)
+        if isinstance(self._settings.schedule, AutoSchedule):
+            self._pacing.observe(row)
+        else:
+            self._budget.observe(row)
 
     def is_saving(self, reason: str) -> bool:
         return self._saver.holds(reason)
@@ -73,7 +86,7 @@ class Tracer:
             self._sits_out = self._sits_out and not pass_.is_traced
             self._previous_action = SKIP
             return SKIP
-        if self._is_over_budget(action):
+        if self._is_over_budget(pass_, action):
             action = SKIP
             if not self.requests:
                 return SKIP
@@ -88,11 +101,14 @@ class Tracer:
             self._previous_action = action
             self._timeline.leave(span)
 
-    def _is_over_budget(self, action: ProfilerAction) -> bool:
-        """Tells whether this step belongs to a cycle of the default schedule that would cost too much."""
-        if self.cycle is not None or not isinstance(self._settings.schedule, DefaultSchedule):
+    def _is_over_budget(self, pass_: Pass, action: ProfilerAction) -> bool:
+        """Tells whether this step belongs to a cycle that its schedule's budget does not allow."""
+        schedule = self._settings.schedule
+        if self.cycle is not None or not isinstance(schedule, AutoSchedule | DefaultSchedule):
             return False
-        if action is WARMUP:
+        if action is WARMUP and isinstance(schedule, AutoSchedule):
+            self._sits_out = not self._pacing.allows_cycle(pass_.gap.stream, schedule.budget)
+        elif action is WARMUP:
             self._sits_out = not self._budget.allows_cycle()
             if self._sits_out:
                 self._faults.warn(
@@ -312,6 +328,10 @@ def why_never_active(settings: Settings, streams: set[str], longest_traced_pass:
         wanted, found = ", ".join(sorted(settings.trace_streams or ())), ", ".join(sorted(streams))
         return f"trace_streams names {wanted or 'no stream'}, and this call ran {found}"
     batches = counted(longest_traced_pass, "batch")
+    if isinstance(settings.schedule, AutoSchedule):
+        return (
+            f"auto_schedule traces after {AutoSchedule.FIRST_STEP} steps, once start-up and compiles are over"
+        )
     if cyclic := as_cyclic(settings.schedule):
         before = cyclic.steps_before_trace
         return (

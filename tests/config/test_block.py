@@ -69,7 +69,7 @@ def test_empty_braces_are_the_defaults():
         ("schedule: {active: true}", "schedule.active: expected an integer, not True"),
         ("schedule: {active: 0}", "schedule.active: must be an integer of at least 1, not 0"),
         ("sys_prof_cpu: [no]", "sys_prof_cpu: expected true or false, not [False]"),
-        ("schedule: 4", "schedule: expected indented `key: value` lines, not 4"),
+        ("schedule: 4", "schedule: expected `auto` or indented `key: value` lines, not 4"),
         ("sys_prof_cpu: 'false'", "sys_prof_cpu: expected true or false, not 'false'; remove the quotes"),
         ("torch_prof: None", "torch_prof: expected true or false or null, not 'None'; write null for none"),
         ("folder: 2024", "folder: expected text, not 2024; put quotes around it"),

@@ -26,12 +26,15 @@ def add_overhead(report: Report, data: RunData) -> None:
         for stream in streams
     )
     slowed = [seconds for seconds in map(_slowed_by_tracing, streams) if seconds is not None]
-    total = saving + timing + sum(slowed)
+    events = streams[0].record.events if streams else []
+    at_ends = [event.seconds for event in events if event.kind == "overhead"]
+    total = saving + timing + sum(slowed) + sum(at_ends)
     report["overhead"] = {
         "total_s": total,
-        "share": total / wall if wall else None,
+        "share": total / (wall + sum(at_ends)) if wall else None,
         "saving_s": saving,
         "traced_steps_s": sum(slowed) if slowed else None,
+        "start_and_end_s": sum(at_ends) if at_ends else None,
         "timing_s": timing,
         "slower_after_cycle": _slower_after_cycle(streams[0]) if streams else None,
     }

@@ -1,0 +1,108 @@
+"""`auto_schedule`: one trace after start-up, and more only within the budget."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from composer_loopprof import Profiler, ProfilerAction, auto_schedule, load
+from composer_loopprof.record import clock as timing
+from composer_loopprof.record.labels import PHASE
+from composer_loopprof.record.timeline import Row, no_time
+from composer_loopprof.store.schema import TRACED
+from composer_loopprof.tracing.pacing import Pacing
+from tests.conftest import Clock
+from tests.support import forked
+from tests.support.loop import fit, report
+from tests.support.traces import traced_steps
+
+
+def auto(budget=0.01):
+    return Profiler(auto_schedule(budget), folder="run")
+
+
+def test_cycles_are_taken_as_the_budget_allows(clock, warned):
+    # A cycle's two steps cost 40 s more. Two cycles are 1% of 800 steps, and three of 1,200.
+    fit(auto(), 700, epochs=3, each=lambda _: clock.advance(10 + 20 * torch.autograd._profiler_enabled()))
+    steps = traced_steps("run")
+    assert steps == [[9, 10], [1025, 1026], [2049, 2050]] and not warned
+
+
+@pytest.mark.parametrize("batches", [1, 2, 3, 9])
+def test_short_epochs_get_their_trace(batches, clock):
+    fit(auto(1e-9), batches, epochs=20 // batches, each=lambda _: clock.advance(10))
+    assert [step for steps in traced_steps("run") for step in steps][:2] == [9, 10]
+
+
+def test_it_waits_while_steps_are_getting_quicker(clock):
+    fit(auto(1e-9), 20, each=lambda number: clock.advance(1000 if number < 6 else 10))
+    assert traced_steps("run")[0] == [17, 18]
+
+
+def test_it_waits_for_compiles(clock):
+    compiled = torch.compile(lambda inputs: inputs.cos() + 3, backend="eager")
+    fit(auto(1e-9), 20, at={6: lambda: compiled(torch.ones(2))}, each=lambda _: clock.advance(1000))
+    assert traced_steps("run")[0] == [17, 18]
+
+
+def test_a_very_short_job_is_told_why_it_has_no_trace(warned):
+    fit(auto(), 5)
+    assert len(warned) == 1 and "auto_schedule traces after 8 steps" in warned[0]
+
+
+def test_a_week_stays_within_the_budget_with_few_traces():
+    step_ns, cycle_ns, steps = 2 * 10**9, 20 * 10**9, 7 * 24 * 1800
+    schedule, pacing, is_taken, cycles, spent = auto_schedule(), Pacing(), False, [], 0
+    for step in range(steps):
+        action, phases = schedule.action_at(step), no_time()
+        if action is ProfilerAction.WARMUP and (is_taken := pacing.allows_cycle(0, schedule.budget)):
+            cycles.append(step)
+        is_traced = is_taken and action is not ProfilerAction.SKIP
+        extra = cycle_ns // 3 * is_traced
+        phases[PHASE["forward"].phase], spent = step_ns + extra, spent + extra
+        pacing.observe(Row(0, 0, step, TRACED * is_traced, 0, phases, []))
+        assert len(cycles) < 2 or spent <= 0.01 * (step * step_ns + spent)
+    assert cycles == [8, *(2**power for power in range(11, 19))]
+
+
+def rank_whose_tracing_may_be_slow():
+    timing.now = clock = Clock()
+    with Profiler(auto_schedule(0.1), folder="run") as profiler:
+        for _ in profiler.iterate(range(260)):
+            seconds = torch.tensor(10 + 30 * (dist.get_rank() == 1 and torch.autograd._profiler_enabled()))
+            dist.all_reduce(seconds, dist.ReduceOp.MAX)  # each waits for the slowest
+            clock.advance(int(seconds))
+
+
+def test_ranks_trace_the_same_steps_when_only_one_pays():
+    forked.run(rank_whose_tracing_may_be_slow, world_size=2)
+    by_rank = [[trace["steps"] for trace in report()["traces"] if trace["rank"] == rank] for rank in (0, 1)]
+    assert by_rank == [[[9, 10], [129, 130], [257, 258]]] * 2
+
+
+@pytest.mark.parametrize(("block", "budget"), [("auto", 0.01), ({"budget": 0.05}, 0.05)])
+def test_in_yaml(block, budget):
+    assert Profiler.from_config({"schedule": block}).schedule == auto_schedule(budget)
+
+
+@pytest.mark.parametrize("budget", [0, 1, "1%", float("nan")])
+def test_a_bad_budget_is_refused(budget):
+    with pytest.raises(ValueError, match="budget must be a share"):
+        auto_schedule(budget)
+
+
+def test_the_stated_cost_has_the_wait_at_the_end(clock):
+    class Slow:
+        process_duration_event = process_counter_event = lambda *args, **kwargs: None
+
+        def process_chrome_json_trace_file(self, path):
+            while profiler._recorder.recording:
+                time.sleep(0.01)
+            time.sleep(0.05)
+            clock.advance(100)
+
+    profiler = Profiler(trace_handlers=Slow(), folder="run")
+    fit(profiler)
+    cost = load("run").to_dict()["overhead"]
+    assert 100 <= cost["start_and_end_s"] <= cost["total_s"] < 150 and cost["share"] <= 1
