@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
-BENCHMARKS ?= untraced cycles footprint report finishing quickstart hosts findings ranks page
+BENCHMARKS ?= whole_job untraced cycles release footprint report reading finishing quickstart hosts findings ranks page
 ROUNDS ?= 200
 SEED ?= 0
 STOCK_RUNS ?= 0
@@ -34,7 +34,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: export PYTHONPATH := .venv/traceml
-bench: .venv/.dev $(if $(filter hosts,$(BENCHMARKS)),.venv/traceml)
+bench: .venv/.dev $(if $(filter hosts whole_job,$(BENCHMARKS)),.venv/traceml)
 	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 # Real jobs under random faults. STOCK_RUNS adds runs of a Transformers job with none.

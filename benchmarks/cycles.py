@@ -1,7 +1,6 @@
 """What traced cycles cost the loop, against bare torch.profiler with the same flags."""
 
 import tempfile
-from statistics import median
 
 import torch
 from composer import Callback
@@ -9,7 +8,7 @@ from composer import Callback
 from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule
 
 from .jobs import step_seconds, transformer_job
-from .measure import interleaved, show
+from .measure import Estimate, interleaved, show
 
 SKIP, WAIT, WARMUP, ACTIVE = 2, 1, 1, 4
 LENGTH = WAIT + WARMUP + ACTIVE
@@ -66,16 +65,16 @@ def main():
         },
         ROUNDS,
     )
-    none, floor = times.pop("none"), times.pop("bare")
+    floor = times.paired(lambda one: one["bare"] - one["none"])
     rows = [
-        ("the steps of three cycles, no profiler", f"{none:.2f} s", "", None),
-        ("added by bare torch.profiler", f"{floor - none:.2f} s", "", None),
+        ("the steps of three cycles, no profiler", f"{times['none']:.2f} s", "", None),
+        ("added by bare torch.profiler", f"{floor:.2f| s}", "", None),
     ]
-    for name, time in times.items():
-        ratio = (time - none) / (floor - none)
-        rows.append((f"added by {name}", f"{time - none:.2f} s, {ratio:.2f}x", "1.25x", ratio <= 1.25))
-    growth = median(thirtieth_over_first() for _ in range(3))
-    show([*rows, ("the 30th cycle against the first", f"{growth:.2f}x", "1.2x", growth <= 1.2)])
+    for name in ("ours", "ours with `JSONTraceHandler`"):
+        ratio = times.paired(lambda one, name=name: (one[name] - one["none"]) / (one["bare"] - one["none"]))
+        rows.append((f"added by {name}, against that", f"{ratio:.2f|x}", "1.2x", ratio.at_most(1.2)))
+    growth = Estimate.of([thirtieth_over_first() for _ in range(3)])
+    show([*rows, ("the 30th cycle against the first", f"{growth:.2f|x}", "1.2x", growth.at_most(1.2))])
 
 
 if __name__ == "__main__":

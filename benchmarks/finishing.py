@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import torch
 
 from composer_loopprof import Profiler, cyclic_schedule
@@ -43,8 +42,7 @@ def finish(files, peaks):
     began = time.perf_counter()
     [path] = helper.ask(Request(str(copy.job))).paths
     seconds = time.perf_counter() - began
-    [process] = psutil.Process().children()
-    status = Path(f"/proc/{process.pid}/status").read_text()
+    status = Path(f"/proc/{helper.start().pid}/status").read_text()
     peaks.append(1024 * int(status.partition("VmHWM:")[2].split()[0]))
     helper.stop()
     Path(path).unlink()
@@ -59,11 +57,17 @@ def main():
         times = interleaved(
             {scale: lambda files=files: finish(files, peaks) for scale, files in jobs.items()}, 3
         )
-    per_byte, memory = (times[10] / large) / (times[1] / small), max(peaks) / large
+    per_byte = times.paired(lambda one: (one[10] / large) / (one[1] / small))
+    memory = max(peaks) / large
     sizes = f"{large / 1e6:.0f} MB trace against {small / 1e6:.0f} MB"
     show(
         [
-            (f"finishing a {sizes}", f"{times[10]:.1f} s, {per_byte:.2f}x a byte", "linear", per_byte < 1.3),
+            (
+                f"finishing a {sizes}",
+                f"{times[10]:.1f} s, {per_byte:.2f|x a byte}",
+                "1.3x",
+                per_byte.at_most(1.3),
+            ),
             ("the helper's peak memory", f"{memory:.1f}x the file", "under 4x", memory < 4),
         ]
     )

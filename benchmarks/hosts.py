@@ -50,10 +50,13 @@ class Stopwatch:
         yield self._steps
 
 
-def added(measure, names, rounds):
-    """What each variant adds to the bare one, and the bare one's own time."""
-    times = interleaved({name: functools.partial(measure, name) for name in names}, rounds)
-    return {name: time - times["bare"] for name, time in times.items()} | {"bare": times["bare"]}
+def measured(measure, names, rounds):
+    return interleaved({name: functools.partial(measure, name) for name in names}, rounds)
+
+
+def added(times, name):
+    """Says what a variant adds to the bare one."""
+    return f"{times.paired(lambda one: one[name] - one['bare']):.0f| us}"
 
 
 def ignite(folder, steps=10_000):
@@ -71,12 +74,12 @@ def ignite(folder, steps=10_000):
         engine.run(batches := Stopwatch(steps, profiler))
         return batches.microseconds
 
-    cost = added(measure, ("bare", "ours", "handlers", "basic"), rounds=15)
+    cost = measured(measure, ("bare", "ours", "handlers", "basic"), rounds=15)
     return [
         ("Ignite, five empty handlers: a step alone", f"{cost['bare']:.1f} us", "", None),
-        ("added by HandlersTimeProfiler", f"{cost['handlers']:.1f} us", "", None),
-        ("added by BasicTimeProfiler", f"{cost['basic']:.1f} us", "", None),
-        ("added by ours", f"{cost['ours']:.1f} us", "", None),
+        ("added by HandlersTimeProfiler", added(cost, "handlers"), "", None),
+        ("added by BasicTimeProfiler", added(cost, "basic"), "", None),
+        ("added by ours", added(cost, "ours"), "", None),
     ]
 
 
@@ -115,12 +118,13 @@ def lightning(folder, steps=300):
         trainer.fit(Module(), batches := Stopwatch(steps, profiler))
         return batches.microseconds
 
-    cost = added(measure, ("bare", "simple", "ours"), rounds=31)
-    is_met = cost["ours"] <= 1.5 * cost["simple"]
+    cost = measured(measure, ("bare", "simple", "ours"), rounds=31)
+    excess = cost.paired(lambda one: one["ours"] - one["bare"] - 1.5 * (one["simple"] - one["bare"]))
+    is_met = excess.at_most(0)
     return [
         ("Lightning, five empty callbacks: a step alone", f"{cost['bare']:.0f} us", "", None),
-        ("added by SimpleProfiler", f"{cost['simple']:.0f} us", "", None),
-        ("added by ours", f"{cost['ours']:.0f} us", "at most 1.5 x SimpleProfiler", is_met),
+        ("added by SimpleProfiler", added(cost, "simple"), "", None),
+        ("added by ours", added(cost, "ours"), "at most 1.5 x SimpleProfiler", is_met),
     ]
 
 
@@ -176,13 +180,13 @@ def plain(folder):
                 return worker.submit(plain_loop, name, folder).result()
             return plain_loop(name, folder)
 
-        cost = added(measure, ("bare", "data", "attached", "traceml"), rounds=11)
-    is_met = cost["attached"] < cost["traceml"]
+        cost = measured(measure, ("bare", "data", "attached", "traceml"), rounds=11)
+    is_met = cost.paired(lambda one: one["attached"] - one["traceml"]).at_most(0)
     return [
         ("plain loop, one Linear: a step alone", f"{cost['bare']:.0f} us", "", None),
-        ("added by TraceML", f"{cost['traceml']:.0f} us", "", None),
-        ("added by ours, iterate() alone", f"{cost['data']:.0f} us", "", None),
-        ("added by ours, with model and optimizer", f"{cost['attached']:.0f} us", "below TraceML", is_met),
+        ("added by TraceML", added(cost, "traceml"), "", None),
+        ("added by ours, iterate() alone", added(cost, "data"), "", None),
+        ("added by ours, with model and optimizer", added(cost, "attached"), "below TraceML", is_met),
     ]
 
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from .measure import interleaved, show
+from .released import ROOT
 from .simulated import write_run
 
 ROUNDS = 3
@@ -24,13 +25,14 @@ sys.exit(status)
 class Command:
     """`loopprof` in a process of its own. Calling it returns the seconds it took."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, code=ROOT):
+        self._code = code  # Python imports from its working directory first
         self._arguments = [sys.executable, "-c", _CHILD, *map(str, arguments)]
         self.peak_gb, self.output = 0.0, ""
 
     def __call__(self):
         began = time.perf_counter()
-        done = subprocess.run(self._arguments, capture_output=True, text=True, check=True)
+        done = subprocess.run(self._arguments, capture_output=True, text=True, check=True, cwd=self._code)
         self.output, self.peak_gb = done.stdout, max(self.peak_gb, int(done.stderr.split()[-1]) * 1024 / 1e9)
         return time.perf_counter() - began
 
@@ -39,15 +41,21 @@ def scaling_rows(name, unit, commands, most_gb):
     """`commands` holds a small and a large job's, by size."""
     seconds = interleaved(commands, ROUNDS)
     small, large = sorted(commands)
-    growth, most, peak = seconds[large] / seconds[small], 1.2 * large / small, commands[large].peak_gb
+    growth = seconds.paired(lambda one: one[large] / one[small])
+    most, peak = 1.2 * large / small, commands[large].peak_gb
     return [
         *((f"`{name}`, {size:,} {unit}", f"{seconds[size]:.2f} s", "", None) for size in (small, large)),
-        (f"its time for {large // small} times the {unit}", f"{growth:.1f}x", f"{most:g}x", growth <= most),
+        (
+            f"its time for {large // small} times the {unit}",
+            f"{growth:.1f|x}",
+            f"{most:g}x",
+            growth.at_most(most),
+        ),
         (f"its peak memory, {large:,} {unit}", f"{peak:.2f} GB", f"under {most_gb} GB", peak < most_gb),
     ]
 
 
-def _plant(times):
+def plant_two_findings(times):
     times["data"] += 0.01
     times["Callback2"][:, 50::100] += 1
 
@@ -56,7 +64,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         commands = {
             steps: Command(
-                "report", write_run(Path(folder, str(steps)), 1, steps, _plant), "--format", "json"
+                "report",
+                write_run(Path(folder, str(steps)), 1, steps, plant_two_findings),
+                "--format",
+                "json",
             )
             for steps in (100_000, 1_000_000)
         }
