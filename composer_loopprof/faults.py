@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -19,6 +20,9 @@ from .text import printable
 log = logging.getLogger("composer_loopprof")
 
 _PRINT_WITHIN_S = 1.0
+_KERNEL_ERROR = re.compile(
+    r"(CUDA|HIP) error: .*(assert|illegal|misaligned|launch failure|timed out|uncorrectable|hardware stack)"
+)
 
 
 class Faults:
@@ -50,8 +54,19 @@ class Faults:
         """Warns of an exception that was caught in `part`. One that a signal's handler raised passes."""
         if is_from_signal(error):
             raise error
-        self.warn(part, f"{part} failed ({type(error).__name__}: {error}). {consequence}")
+        if is_from_gpu(error):
+            self.gpu_error(str(error))
+        else:
+            self.warn(part, f"{part} failed ({type(error).__name__}: {error}). {consequence}")
         log.debug("loopprof: where %s failed", part, exc_info=error)
+
+    def gpu_error(self, message: str) -> None:
+        """Warns of an error in the job's kernels, which CUDA reports at every later call, ours included."""
+        self.warn(
+            "GPU error",
+            f"the GPU reports an error in the job's own work ({message.splitlines()[0]}). "
+            "Run with CUDA_LAUNCH_BLOCKING=1 to see the line that causes it.",
+        )
 
     @contextmanager
     def guard(self, part: str) -> Iterator[None]:
@@ -60,6 +75,11 @@ class Faults:
             yield
         except Exception as error:
             self.failed(part, error)
+
+
+def is_from_gpu(error: BaseException) -> bool:
+    """Tells whether this is one of the errors that a kernel causes, and that end the use of its device."""
+    return isinstance(error, RuntimeError) and bool(_KERNEL_ERROR.match(str(error)))
 
 
 def is_from_signal(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from .record.recorder import Ending, Recorder
 from .settings import Settings
 from .store.names import TRACES
 from .summary import Summary, failed, summarize
-from .views.closing import closing_words
+from .views.closing import StreamTotals, closing_words
 
 # Reading the record back for its findings takes memory, which a long run's process must not be asked for.
 _MOST_ROWS_READ = 20_000
@@ -46,7 +46,12 @@ class ClosingTable:
             summarize(attempt).to_dict()["findings"] if is_news and is_small and ending.may_read else []
         )
         streams = {
-            name: (recording.steps[name], [time / 1e9 for time in totals])
+            name: StreamTotals(
+                recording.steps[name],
+                [time / 1e9 for time in totals],
+                recording.device_steps[name],
+                recording.device_totals[name],
+            )
             for name, totals in recording.totals.items()
         }
         traces = attempt.shown(Path(ending.trace_folder or attempt.folder / TRACES))

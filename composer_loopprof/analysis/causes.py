@@ -17,6 +17,7 @@ class Causes:
         self._titles = [*PHASES, *(label.title for label in labels)]
         self._kinds = np.array(["whole phase"] * len(PHASES) + [label.kind for label in labels])
         self._overlaps = np.array([False] * len(PHASES) + [label.overlaps for label in labels])
+        self._device_seconds: dict[int, np.ndarray] = {}
         usual = self._sample(np.flatnonzero(stream.is_usual))
         self._usual = np.median(usual, axis=0) if len(usual) else np.zeros(len(self._titles))
 
@@ -40,6 +41,13 @@ class Causes:
     def _largest(seconds: np.ndarray, among: np.ndarray) -> int:
         return int(np.where(among, seconds, -np.inf).argmax())
 
+    def _on_device(self, callback: int) -> np.ndarray:
+        if callback not in self._device_seconds:
+            calls = self._stream.paced_callback(callback)
+            assert calls
+            self._device_seconds[callback] = self._stream.per_row(calls).astype(np.float32)
+        return self._device_seconds[callback]
+
     def _sample(self, rows: np.ndarray) -> np.ndarray:
         stream, labels = self._stream, self._stream.record.labels
         rows = rows[:: len(rows) // _STEPS_COMPARED + 1]
@@ -47,9 +55,9 @@ class Causes:
         for index, row in enumerate(rows):
             entries = stream.calls_in(row)
             calls[index] = np.bincount(entries["label"], entries["seconds"], len(labels))
-        share_lost = np.minimum(1, phases / np.maximum(stream.phases[rows], 1e-9))
         for column in np.flatnonzero(calls.any(axis=0)):
             if (label := labels[column]).kind == "callback":
-                calls[:, column] *= share_lost[:, label.phase]
+                if stream.is_paced_by_device:
+                    calls[:, column] = self._on_device(int(column))[rows]
                 phases[:, label.phase] -= calls[:, column]
         return np.hstack([phases, calls])

@@ -89,19 +89,17 @@ class Cost:
 
 
 def callback_costs(stream: Stream) -> Iterator[Cost]:
-    """Gives a part for each callback, without the time in which it only waited for the GPU's queued work."""
+    """Gives a part for each callback. On a GPU its kernels count, and its wait for earlier ones does not."""
     by_name = defaultdict(list)
     for index, label in enumerate(stream.record.labels):
         if label.kind == "callback":
             by_name[label.name, label.phase].append(index)
     for (name, phase), labels in by_name.items():
         seconds, by_event = np.zeros(len(stream.rows), np.float32), {}
-        for calls in filter(None, map(stream.calls_of, labels)):
+        for calls in filter(None, map(stream.paced_callback, labels)):
             seconds += stream.per_row(calls)
             by_event[calls.label.event] = calls.seconds.sum()
         if by_event:
-            if stream.paced is not stream.phases:
-                seconds *= np.minimum(1, stream.paced[:, phase] / np.maximum(stream.phases[:, phase], 1e-9))
             yield Cost(
                 stream, "callback", name, PHASES[phase], seconds, max(by_event, key=by_event.__getitem__)
             )

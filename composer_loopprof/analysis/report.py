@@ -21,13 +21,22 @@ class Stats(TypedDict):
     p99_s: float | None
 
 
-class PhaseRow(Stats, total=False):
+class DeviceStats(Stats, total=False):
+    share: float  # of the stream's device time
+
+
+class TimedRow(Stats, total=False):
+    """The host's times, and the GPU's where it was timed."""
+
+    device: DeviceStats
+
+
+class PhaseRow(TimedRow, total=False):
     share: float
     between_steps_s: float
-    device: Stats
 
 
-class CallRow(Stats, total=False):
+class CallRow(TimedRow, total=False):
     """The calls of a callback, a marker or the like. Only a callback has an event and a phase."""
 
     name: str
@@ -39,6 +48,7 @@ class SlowStepRow(TypedDict):
     step: int
     epoch: int
     seconds: float
+    device_s: float | None
     cause: str
     traced: bool
     start_up: bool
@@ -79,7 +89,7 @@ class StreamReport(TypedDict, total=False):
     steps: int
     traced_steps: int
     wall_s: float
-    step: Stats
+    step: TimedRow
     phases: dict[str, PhaseRow]
     callbacks: list[CallRow]
     markers: list[CallRow]

@@ -27,7 +27,11 @@ class Calls:
 
 
 class Stream:
-    """One stream of a record. Its arrays have an entry for each row: a step, or a stretch between steps."""
+    """One stream of a record. Its arrays have an entry for each row: a step, or a stretch between steps.
+
+    `phases` and `host_seconds` are the host's times. `paced` and `seconds` are the GPU's if it was timed,
+    and conclusions rest on those: the host's only show where it happened to wait.
+    """
 
     def __init__(self, record: Record, index: int) -> None:
         self.record = record
@@ -38,7 +42,7 @@ class Stream:
         self.positions = np.flatnonzero(self._is_mine)
         self.rows = record.rows if self._is_mine.all() else record.rows[self._is_mine]
         self.phases = self.rows["phases"]
-        self.seconds = self.phases.sum(axis=1, dtype=np.float64)
+        self.host_seconds = self.phases.sum(axis=1, dtype=np.float64)
         self.numbers = self.rows["step"]
         flags = np.ascontiguousarray(self.rows["flags"])
         self.is_step = flags & BETWEEN_STEPS == 0
@@ -48,7 +52,7 @@ class Stream:
 
     @property
     def wall_s(self) -> float:
-        return float(self.seconds.sum())
+        return float(self.host_seconds.sum())
 
     @property
     def restarts_workers(self) -> bool:
@@ -110,18 +114,46 @@ class Stream:
         return rows, entries["phases"]
 
     @cached_property
-    def _is_paced_by_device(self) -> bool:
+    def has_device_time(self) -> np.ndarray:
+        return np.bincount(self.device[0], minlength=len(self.rows)) > 0
+
+    @cached_property
+    def is_paced_by_device(self) -> bool:
         return 2 * len(self.device[0]) > len(self.rows)
 
     @cached_property
     def paced(self) -> np.ndarray:
         """Seconds by phase on the clock that sets the pace: the GPU's, if most rows have its times."""
-        if not self._is_paced_by_device:
+        if not self.is_paced_by_device:
             return self.phases
         rows, seconds = self.device
         paced = self.phases.copy()
         paced[rows] = seconds
         return paced
+
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        """Each row's length on the clock that sets the pace."""
+        return self.paced.sum(axis=1, dtype=np.float64) if self.is_paced_by_device else self.host_seconds
+
+    def paced_callback(self, label: int) -> Calls | None:
+        """Gives a callback's calls on the clock that sets the pace. On a GPU, an entry is one row's calls."""
+        calls = self.calls_of(label)
+        if calls is None or not self.is_paced_by_device:
+            return calls
+        # Older records have only the phase's device time, which its callbacks then share.
+        phase, seconds = calls.label.phase, self.per_row(calls)
+        seconds *= np.minimum(1, self.paced[:, phase] / np.maximum(self.phases[:, phase], 1e-9))
+        rows, entries = self._device_calls
+        is_mine = entries["label"] == label
+        seconds[rows[is_mine]] = entries["seconds"][is_mine]
+        counts = np.bincount(calls.row, calls.count, len(self.rows)).astype(int)
+        called = np.flatnonzero(counts)
+        return Calls(calls.label, called, counts[called], seconds[called])
+
+    @cached_property
+    def _device_calls(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.entries("device_calls")
 
     @cached_property
     def attempts_first_steps(self) -> np.ndarray:
@@ -152,8 +184,8 @@ class Stream:
         """The steps that conclusions rest on. Traced ones are among them only for want of others."""
         is_usual = self.is_step & ~self.is_start_up
         conditions = [~self.is_traced]
-        if self._is_paced_by_device:
-            conditions.append(np.bincount(self.device[0], minlength=len(self.rows)) > 0)
+        if self.is_paced_by_device:
+            conditions.append(self.has_device_time)
         for condition in conditions:
             if (is_usual & condition).any():
                 is_usual &= condition
@@ -173,7 +205,7 @@ class Stream:
 
     @property
     def without_profiler(self) -> np.ndarray:
-        return self.seconds - self.phases[:, _PROFILER]
+        return self.seconds - self.paced[:, _PROFILER]
 
     def in_steps_s(self, seconds: np.ndarray) -> float:
         """Sums `seconds` over the steps. Start-up and traced ones count no more than usual ones would."""

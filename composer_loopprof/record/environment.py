@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .devices import device_facts
+
 _CGROUP = Path("/sys/fs/cgroup")
 _PLACE = ("rank", "world_size", "local_rank", "local_world_size", "node_rank")
 # The variables that hold each of _PLACE. The innermost launcher comes first: srun may start torchrun.
@@ -98,13 +100,13 @@ def supervisor_starts() -> dict[str, int]:
     return starts
 
 
-def machine(cuda_device: int | None) -> dict[str, Any]:
+def machine(device: torch.device | None) -> dict[str, Any]:
     """The facts about this node that the report shows, and that advice depends on."""
     local_world_size = placement()["local_world_size"]
     return {
         "cpu": _cpu_name(),
         "cores": min(_allowed_cores(local_world_size), _cpu_quota()),
-        "gpu": None if cuda_device is None else torch.cuda.get_device_name(cuda_device),
+        **device_facts(device),
         "local_world_size": local_world_size,
         "torch": str(torch.__version__),
     }

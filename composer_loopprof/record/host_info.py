@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..tracing.saver import Upload
+from .devices import accelerator
 from .passes import Pass
 
 
@@ -20,8 +21,9 @@ class HostInfo:
     run_name: str = field(default_factory=lambda: os.environ.get("RUN_NAME", "loopprof_run"))
     resumed: bool = False
     first_step: int = 0
-    # Where the model is. None: ask CUDA whether this process uses it.
+    # Where the model was as the call began. None: ask `find_device`, and then torch, what is in use now.
     device: torch.device | None = None
+    find_device: Callable[[], torch.device | None] | None = None
     # The host's own timestamp, for file names and trace handlers. None: the current stream's.
     timestamp: Callable[[], Any] | None = None
     upload: Upload | None = None
@@ -36,13 +38,9 @@ class HostInfo:
     owner: object = None
     latest_passes: dict[str, Pass] = field(default_factory=dict)  # by stream
 
+    def accelerator(self) -> torch.device | None:
+        return accelerator(self.device or (self.find_device() if self.find_device else None))
+
     def cuda_device(self) -> int | None:
-        if self.device is not None and self.device.type != "cuda":
-            return None
-        if self.device is not None and self.device.index is not None:
-            return int(self.device.index)
-        if not torch.cuda.is_initialized():
-            return None
-        # Memory in use shows that the job has a context there, so that we create none.
-        current = int(torch.cuda.current_device())
-        return current if self.device is not None or torch.cuda.memory_reserved(current) else None
+        device = self.accelerator()
+        return device.index if device is not None and device.type == "cuda" else None

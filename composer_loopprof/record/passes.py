@@ -43,6 +43,8 @@ class Pass:
     steps_before: int = 0  # in the stream's earlier passes
     batches_without_update: int = 0
     totals: list[int] = field(default_factory=no_time)
+    # In seconds, as far as the GPU has come.
+    device_totals: list[float] = field(default_factory=lambda: [0.0] * len(PHASES))
 
     # What the open step has worked on, such as {"samples": 32}.
     quantities: dict[str, float] = field(default_factory=dict)
@@ -93,10 +95,17 @@ class Pass:
     def row(self) -> Row:
         return self.gap if self.step is None else self.step
 
+    def seconds_by_phase(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Gives the host's seconds and the GPU's. The latter are empty unless they cover most of the pass."""
+        host = {phase: time / 1e9 for phase, time in zip(PHASES, self.totals, strict=True) if time}
+        device = {phase: time for phase, time in zip(PHASES, self.device_totals, strict=True) if time}
+        return host, device if 2 * sum(device.values()) > sum(host.values()) else {}
+
     def describe(self) -> str:
         """One line: where the time of this pass went, largest first."""
-        wall = sum(self.totals)
-        shares = sorted(zip(self.totals, PHASES, strict=True), reverse=True)
-        phases = ", ".join(f"{phase} {time / wall:.0%}" for time, phase in shares if time >= 0.005 * wall > 0)
-        extent = f"{counted(self.steps, 'step')} in {duration(wall / 1e9)}"
-        return f"{printable(self.name)} #{self.epoch}: {extent}; {phases}"
+        host, device = self.seconds_by_phase()
+        whole = sum((device or host).values())
+        shares = sorted(((time / whole, phase) for phase, time in (device or host).items()), reverse=True)
+        phases = ", ".join(f"{phase} {share:.0%}" for share, phase in shares if share >= 0.005)
+        extent = f"{counted(self.steps, 'step')} in {duration(sum(host.values()))}"
+        return f"{printable(self.name)} #{self.epoch}: {extent}; {'on the GPU, ' if device else ''}{phases}"

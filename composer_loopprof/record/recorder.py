@@ -26,6 +26,7 @@ from ..tracing.saver import Saver
 from ..tracing.tracer import Tracer, why_never_active
 from . import clock
 from .collectors import COLLECTORS, Collector, Context
+from .devices import device_facts, untimed_warning
 from .environment import launch_id, machine, placement, supervisor_starts
 from .host_info import HostInfo
 from .labels import PHASE, SpanLabels
@@ -138,7 +139,7 @@ class Recorder:
     def _begin_recording(self, parts: "_AttemptParts", traces_every_stream: bool, stack: ExitStack) -> None:
         self.listeners.use(self.settings.handlers)
         self.timeline.reset(threading.get_ident())
-        parts.tracer.start(parts.host_info.cuda_device())
+        parts.tracer.start()
         streams = self.settings.trace_streams if parts.tracer.rank_traces else frozenset()
         recording = Recording(
             self.timeline,
@@ -164,9 +165,28 @@ class Recorder:
         for collector in parts.collectors:
             with self.faults.guard(f"the {collector.name}"):
                 collector.start(recording)
+        self._look_for_device(parts, recording, steps=0)
         for collector, thread in parts.threads.items():
             thread.start()
             thread.submit(collector.tick)
+
+    def _look_for_device(self, parts: "_AttemptParts", recording: Recording, steps: int) -> None:
+        """Looks at a call's start, and then before its steps 1, 2, 4, 8 and so on: a model may move late."""
+        recording.look_for_device = lambda: self._look_for_device(parts, recording, steps + 1)
+        if steps.bit_count() > 1:
+            return
+        with self.faults.guard("looking for the GPU"):
+            if (device := parts.host_info.accelerator()) is None:
+                return
+            recording.look_for_device = None
+            parts.writer.update_machine(device_facts(device))
+            if device.type != "cuda":
+                self.faults.warn("device", untimed_warning(device))
+                return
+            parts.tracer.cuda_device = device.index
+            for collector in parts.collectors:
+                with self.faults.guard(f"the {collector.name}"):
+                    collector.use_gpu(device.index)
 
     def _end_recording(self, parts: "_AttemptParts", recording: Recording, succeeded: bool) -> None:
         """Ends a call. A signal's exception cuts the waiting short, and nothing of ours stays hooked."""
@@ -294,7 +314,7 @@ def _header(host_info: HostInfo, place: dict[str, int]) -> Header:
         starts=supervisor_starts(),
         resumed=bool(host_info.resumed),  # a restored state may hold NumPy's numbers
         first_step=int(host_info.first_step),
-        machine=machine(host_info.cuda_device()),
+        machine=machine(host_info.accelerator()),
         span_cost_s=_span_cost(),
         started=time.time(),
         has_events=True,

@@ -6,6 +6,7 @@ from numbers import Real
 from operator import add
 from typing import Any
 
+from ..phases import PHASES
 from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
 from ..tracing.requests import SlowdownWatch
@@ -43,6 +44,12 @@ class Recording:
         self._trace_streams, self._traces_every_stream = trace_streams, traces_every_stream
         self.totals: dict[str, list[int]] = defaultdict(no_time)
         self.steps: Counter[str] = Counter()
+        # Set while the device clock runs. It fills the next two, in seconds, as the GPU finishes each row.
+        self.time_row_on_device: Callable[[Pass, Row, list[int], int], None] | None = None
+        self.device_totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(PHASES))
+        self.device_steps: Counter[str] = Counter()
+        # Set until the job's accelerator is found, and called before each step.
+        self.look_for_device: Callable[[], None] | None = None
         self.longest_traced_pass: int | None = None
         self.passes: list[Pass] = []
         self.current = self._outermost = self._push("", -1, 0, None, is_traced=False)
@@ -104,6 +111,8 @@ class Recording:
             self._return_to(pass_)
         if number is None:
             number = pass_.first_step + pass_.steps
+        if self.look_for_device:
+            self.look_for_device()
         gap, timeline = pass_.gap, self.timeline
         pass_.action = action = self.tracer.decide(pass_, number)
         if not pass_.steps:
@@ -135,10 +144,8 @@ class Recording:
         self.timeline.leave_scope(span, pass_.gap)
         if is_complete and has_batch:
             pass_.steps += 1
-            if self._slowdown and not row.flags:
-                request = self._slowdown.observe(pass_.name, sum(row.phases))
-                if request:
-                    self.tracer.requests.append(request)
+            if self._slowdown and not row.flags and not self.time_row_on_device:
+                self.watch_for_slowdown(pass_.name, sum(row.phases))
         else:
             row.flags = BETWEEN_STEPS
             if not has_batch and pass_.steps > 0:
@@ -152,6 +159,11 @@ class Recording:
             else:
                 self.tracer.end_cycle(is_whole=False)
             pass_.action = SKIP
+
+    def watch_for_slowdown(self, stream_name: str, step_ns: int) -> None:
+        """Asks for a trace if this untraced step is the latest of several slow ones."""
+        if self._slowdown and (request := self._slowdown.observe(stream_name, step_ns)):
+            self.tracer.requests.append(request)
 
     def end_batches(self, pass_: Pass) -> None:
         """Notes that no step follows in this pass, so its cycle need not stay open for the epoch's end."""
@@ -218,5 +230,7 @@ class Recording:
         for watcher in self.row_watchers:
             watcher(row, phase_totals, position)
         self._writer.add_row(row)
+        if self.time_row_on_device:
+            self.time_row_on_device(pass_, row, phase_totals, position)
         if pass_.quantities and not row.flags & BETWEEN_STEPS:
             self._writer.add_quantities(position, pass_.quantities)

@@ -51,6 +51,7 @@ class RecordWriter:
         self._interned = {column: _Interned() for column in INTERNED if column != "label"}
         self._events: deque[Event] = deque()
         self._gap: Event | None = None
+        self._machine_updates: deque[dict[str, Any]] = deque()
         self._expected: set[tuple[int, int]] = set()
         self._newly_expected: deque[tuple[int, int]] = deque()
         self._slowest = SlowestSteps()
@@ -121,6 +122,10 @@ class RecordWriter:
         self.add_event("overhead", (now - since) / 1e9)
         return now
 
+    def update_machine(self, facts: dict[str, Any]) -> None:
+        """Records facts about the machine that may not have been known when the header was written."""
+        self._machine_updates.append(facts)
+
     def add(self, table: str, entry: tuple[Any, ...]) -> None:
         """Adds an entry to one of the schema's TABLES, from any thread."""
         self._tables[table].append(entry)
@@ -190,6 +195,7 @@ class RecordWriter:
             warnings=_drain(self._faults.unsaved),
             expected=expected,
             events=events,
+            machine={key: value for facts in _drain(self._machine_updates) for key, value in facts.items()},
             **fields,
         )
 

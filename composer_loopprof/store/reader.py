@@ -79,6 +79,7 @@ class _Joined:
         self._slow_steps: list[SlowStep] = []
         self._events: list[Event] = []
         self._expected: list[tuple[int, int]] = []
+        self._machine: dict[str, Any] = {}  # what the latest attempt learned after its header
 
     def add(self, chunks: Iterator[Chunk], delay: float) -> list[Event]:
         """Appends an attempt that started `delay` seconds after the first, and returns its own events."""
@@ -87,7 +88,9 @@ class _Joined:
         self._attempt_starts.append(first_row)
         ids: dict[str, list[int]] = {column: [] for column in (*INTERNED, "stream")}
         events: list[Event] = []
+        self._machine = {}
         for chunk in chunks:
+            self._machine |= chunk.machine
             for column, known in self._interned.items():
                 ids[column] += [known.setdefault(one, len(known)) for one in getattr(chunk, INTERNED[column])]
             for stream in chunk.streams:
@@ -111,7 +114,7 @@ class _Joined:
     def record(self, header: Header) -> Record:
         interned: dict[str, Any] = {INTERNED[column]: list(known) for column, known in self._interned.items()}
         return Record(
-            header,
+            structs.replace(header, machine=header.machine | self._machine),
             self._loaders,
             {name: np.frombuffer(self._buffers[name], dtype) for name, dtype in TABLES.items()},
             **interned,

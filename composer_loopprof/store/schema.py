@@ -28,6 +28,8 @@ ROW = np.dtype(
 # `count` calls of similar length that took `seconds` together.
 CALL = np.dtype([("label", "<u2"), ("count", "<u4"), ("seconds", "<f4")])
 DEVICE = np.dtype([("row", "<i8"), ("phases", "<f4", len(PHASES))])
+# The device time of all of one callback's calls in a row.
+DEVICE_CALL = np.dtype([("row", "<i8"), ("label", "<u2"), ("seconds", "<f4")])
 SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
 # What a step worked on, such as 32 of "samples".
 QUANTITY = np.dtype([("row", "<i8"), ("quantity", "<u2"), ("value", "<f8")])
@@ -40,6 +42,7 @@ TABLES = {
     "rows": ROW,
     "calls": CALL,
     "device": DEVICE,
+    "device_calls": DEVICE_CALL,
     "samples": SAMPLE,
     "quantities": QUANTITY,
     "stack_samples": STACK_SAMPLE,
@@ -147,6 +150,9 @@ class Chunk(Struct, omit_defaults=True):
     rows: bytes = b""
     calls: bytes = b""
     device: bytes = b""
+    device_calls: bytes = b""
+    # Entries of the header's `machine` that were learned later, such as the GPU of a model that moved.
+    machine: dict[str, Any] = {}
     samples: bytes = b""
     slow_steps: list[SlowStep] = []
     warnings: list[str] = []

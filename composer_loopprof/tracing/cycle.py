@@ -59,7 +59,7 @@ class Cycle:
     def entered(self, span: Span) -> None:
         label = span.label
         if self.pause is None and label.kind != "gap":
-            span.anchor = self.open(label, span.start)
+            span.anchor = self.open(label, span.start, is_on_timeline=True)
             if label.kind == "pass":
                 self.pause = span
 
@@ -70,25 +70,31 @@ class Cycle:
         if span is self.pause:
             self.pause = None
 
-    def add(self, kind: str, name: str, at: int, categories: tuple[str, ...] = ()) -> Mark:
+    def add(
+        self, kind: str, name: str, at: int, categories: tuple[str, ...] = (), is_on_timeline: bool = False
+    ) -> Mark:
         mark = Mark(
             kind, name, at + self._to_wall, step=self.steps[-1] if self.steps else 0, categories=categories
         )
         if not self.is_full:
-            if threading.get_ident() != self._thread and kind != "counter":
+            if threading.get_ident() != self._thread and kind != "counter" and not is_on_timeline:
                 mark.thread = threading.get_native_id()
                 self.thread_names[mark.thread] = storable(threading.current_thread().name)
             self.marks.append(mark)
         return mark
 
-    def open(self, label: SpanLabel, at: int, is_now: bool = True) -> Mark:
-        is_anchored = is_now and label.kind != "event"
+    def open(self, label: SpanLabel, at: int, is_now: bool = True, is_on_timeline: bool = False) -> Mark:
+        """Begins a mark on this thread's track.
+
+        The timeline's spans all go on the training thread's, though a GPU's `backward` begins on autograd's.
+        """
+        is_anchored = is_now and label.kind != "event" and threading.get_ident() == self._thread
         name = f"{label.name}.{label.event}" if label.event else label.name
-        mark = self.add(label.kind, name, at, label.categories)
+        mark = self.add(label.kind, name, at, label.categories, is_on_timeline)
         if label.kind == "callback":
             mark.phase, mark.composer_name = PHASES[label.phase], label.composer_name
         anchor = None
-        if self.session and not mark.thread and is_anchored and not self.is_full:
+        if self.session and is_anchored and not self.is_full:
             mark.anchor = next(self._anchor_numbers)
             anchor = Anchor(f"{ANCHOR}{mark.anchor}")
             anchor.__enter__()

@@ -16,6 +16,7 @@ import torch
 from torch.autograd import profiler as autograd_profiler
 from torch.profiler import ProfilerActivity
 
+from ..faults import is_from_gpu, is_from_signal
 from ..settings import TorchSettings
 
 # A tenth of the cost of the public one.
@@ -68,6 +69,8 @@ class TorchSession:
     ) -> None:
         self._cuda_device = cuda_device
         self._give_way = give_way
+        # What the GPU reported as the session stopped. The trace can still be exported.
+        self.device_error: str | None = None
         self._prepare = autograd_profiler._prepare_profiler
         was_counted = _STEP_COUNTER in _step_counters()
         self._profile = torch.profiler.profile(
@@ -108,13 +111,15 @@ class TorchSession:
             # torch synchronizes the current device here, which has to be ours.
             with torch.cuda.device(-1 if self._cuda_device is None else self._cuda_device):
                 self._profile.stop_trace()
-        except BaseException:
+        except BaseException as error:
             # A session that stays on crashes the process at its exit, so stop it without the device.
-            if torch.autograd._profiler_enabled():
+            if was_on := torch.autograd._profiler_enabled():
                 self._profile.profiler.use_device = None
                 self._profile.stop_trace()
             autograd_profiler._run_on_profiler_stop()
-            raise
+            if not (was_on and is_from_gpu(error)) or is_from_signal(error):
+                raise
+            self.device_error = str(error)
 
     def export(self, path: Path) -> None:
         if _MANGLED.search(str(path)):

@@ -62,13 +62,14 @@ class Tracer:
         self._budget, self._pacing = Budget(), Pacing()
         self._failed_schedule: object = None
         self._memory_watch: MemoryWatch | None = None
-        self._cuda_device: int | None = None
+        # Set once the job's GPU is found. Cycles that begin after that record its kernels.
+        self.cuda_device: int | None = None
         self._sits_out = False
         self._previous_action = SKIP
 
-    def start(self, cuda_device: int | None) -> None:
+    def start(self) -> None:
         """Gets ready for a call."""
-        self._cuda_device, self._sits_out = cuda_device, False
+        self.cuda_device, self._sits_out = None, False
 
     def row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
         if isinstance(self._settings.schedule, AutoSchedule):
@@ -145,7 +146,7 @@ class Tracer:
         if self.cycle is None:
             request.is_done = True
             return SKIP
-        if is_new and self._cuda_device is not None:  # CUPTI's first step is not like the others
+        if is_new and self.cuda_device is not None:  # CUPTI's first step is not like the others
             return WARMUP
         if not self.cycle.is_recording:
             self._start_recording(self.cycle)
@@ -227,7 +228,7 @@ class Tracer:
             self._give_way()
         else:
             try:
-                cycle.session = TorchSession(self._settings.torch, self._cuda_device, self._give_way)
+                cycle.session = TorchSession(self._settings.torch, self.cuda_device, self._give_way)
                 cycle.session.warm_up()
                 self._memory_watch = MemoryWatch(MAX_CYCLE_BYTES, self._cut_at_limit, self._faults)
             except Exception as error:
@@ -299,6 +300,9 @@ class Tracer:
             finally:
                 self.cycle, ended = None, clock.now()
                 session = cycle.stop_session()
+            if session and session.device_error:
+                self._faults.gpu_error(session.device_error)
+                is_whole = False
             if cycle.steps:
                 self.has_tried = True
                 note = self._note(cycle, is_whole)

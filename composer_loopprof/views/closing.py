@@ -1,6 +1,7 @@
 """What rank 0 prints when a call returns. It is made from running totals, so it is quick for any run."""
 
 import shlex
+from typing import NamedTuple
 
 from ..analysis.report import FindingRow
 from ..phases import PHASES
@@ -9,31 +10,27 @@ from .tables import bar, paragraph, percent, table
 from .text import findings_section
 
 
+class StreamTotals(NamedTuple):
+    """A stream's seconds by phase. The GPU's cover the steps that it has finished."""
+
+    steps: int
+    host: list[float]
+    device_steps: int
+    device: list[float]
+
+
 def closing_words(
-    streams: dict[str, tuple[int, list[float]]],
+    streams: dict[str, StreamTotals],
     findings: list[FindingRow],
     saved_cycles: int,
     folder: str,
     trace_folder: str,
     world_size: int,
 ) -> str:
-    """`streams` holds each stream's steps and its seconds by phase."""
     lines = ["", "Where the time went"]
-    for name, (steps, seconds) in sorted(streams.items(), key=lambda item: -sum(item[1][1]))[:6]:
-        wall = sum(seconds)
-        rows = [
-            [
-                phase,
-                duration(time),
-                percent(time / wall),
-                duration(time / steps) if steps else "-",
-                bar(time / wall, 30),
-            ]
-            for time, phase in sorted(zip(seconds, PHASES, strict=True), reverse=True)
-            if time >= 0.005 * wall > 0
-        ]
-        lines += paragraph(f"{name}: {counted(steps, 'step')} in {duration(wall)}")
-        lines += table(["phase", "total", "share", "per step", ""], rows, left=(0, 4))
+    for name, totals in sorted(streams.items(), key=lambda item: -sum(item[1].host))[:6]:
+        lines += paragraph(f"{name}: {counted(totals.steps, 'step')} in {duration(sum(totals.host))}")
+        lines += _phases(totals)
     if findings:
         lines += ["", *findings_section(findings[:3])]
     if world_size > 1:
@@ -48,3 +45,19 @@ def closing_words(
         f"{counted(saved_cycles, 'trace') + ':':<13} tensorboard --logdir {shlex.quote(printable(logdir))}",
     ]
     return "\n".join(lines)
+
+
+def _phases(totals: StreamTotals) -> list[str]:
+    """Ranks the phases by the GPU's time if most steps have it, and else by the host's."""
+    on_device = 2 * totals.device_steps > totals.steps
+    seconds, steps = (totals.device, totals.device_steps) if on_device else (totals.host, totals.steps)
+    whole, rows = sum(seconds), []
+    for time, phase, host in sorted(zip(seconds, PHASES, totals.host, strict=True), reverse=True):
+        if max(time, host) >= 0.005 * whole > 0:
+            per_step, side = duration(time / steps) if steps else "-", [duration(host)] if on_device else []
+            rows.append(
+                [phase, duration(time), percent(time / whole), per_step, *side, bar(time / whole, 30)]
+            )
+    total, side = ("device", ["host"]) if on_device else ("total", [])
+    header = ["phase", total, "share", "per step", *side, ""]
+    return table(header, rows, left=(0, len(header) - 1))

@@ -8,7 +8,9 @@ from typing import Any
 from ..analysis.report import Report, Stats, StreamReport
 from ..text import printable
 
-_COLUMNS = ("stream", "kind", "name", "event", "phase", *Stats.__annotations__, "share", "device_total_s")
+_DEVICE_KEYS = ("total_s", "share", "mean_s", "p50_s", "p95_s", "p99_s", "max_s", "max_step")
+_HOST_COLUMNS = ("stream", "kind", "name", "event", "phase", *Stats.__annotations__, "share")
+_COLUMNS = (*_HOST_COLUMNS, *(f"device_{key}" for key in _DEVICE_KEYS))
 
 
 def render_csv(report: Report) -> str:
@@ -18,6 +20,7 @@ def render_csv(report: Report) -> str:
     streams = {"": report["trace"]} if "trace" in report else report["streams"]
     for name, stream in streams.items():
         for row in _rows(stream):
+            row |= {f"device_{key}": value for key, value in row.get("device", {}).items()}
             writer.writerow({key: _as_text(value) for key, value in {**row, "stream": name}.items()})
     for one in report.get("collectives") or ():
         for kind, seconds in (("collective_transfer", one["transfer_s"]), ("collective_wait", one["wait_s"])):
@@ -30,12 +33,13 @@ def render_csv(report: Report) -> str:
 def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
     if "step" in stream:
         yield {"kind": "step", "name": "step", **stream["step"]}
-    for name, phase in stream.get("phases", {}).items():
-        device_s = phase["device"]["total_s"] if "device" in phase else None
-        yield {"kind": "phase", "name": name, "phase": name, **phase, "device_total_s": device_s}
+    phases = stream.get("phases", {}).items()
+    yield from _by_device_time({"kind": "phase", "name": name, "phase": name, **row} for name, row in phases)
     calls = [stream.get("callbacks", []), stream.get("markers", []), stream.get("between_events", [])]
     for kind, rows in zip(("callback", "marker", "between_events"), calls, strict=True):
-        yield from ({"kind": kind, **row, "share": row["total_s"] / stream["wall_s"]} for row in rows)
+        yield from _by_device_time(
+            {"kind": kind, **row, "share": row["total_s"] / stream["wall_s"]} for row in rows
+        )
     for kind, work in (("operator", stream["operators"]), ("kernel", stream["kernels"])):
         yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in work)
     if gpu := stream["gpu"]:
@@ -45,6 +49,11 @@ def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
             parts["carried_over"] = gpu["carried_over_s"]
         for kind, times in (("gpu", parts), ("gpu_idle", gpu.get("idle_causes", {}))):
             yield from ({"kind": kind, "name": name, "total_s": seconds} for name, seconds in times.items())
+
+
+def _by_device_time(rows: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Puts the largest first. Rows without device time keep their order."""
+    return sorted(rows, key=lambda row: -row["device"]["total_s"] if "device" in row else 0)
 
 
 def _as_text(value: object) -> object:

@@ -1,6 +1,7 @@
 """The text report: what matters first, in 100 columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ..analysis.report import (
     CallRow,
@@ -14,6 +15,7 @@ from ..analysis.report import (
     TraceRow,
 )
 from ..text import counted, duration, printable, ranges
+from .device_first import device_first, is_on_device
 from .no_findings import without_findings as without_findings
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
@@ -51,11 +53,12 @@ def _sections(report: Report) -> Iterator[list[str]]:
     yield findings_section(report["findings"]) or paragraph(without_findings(report))
     yield _not_checked(report)
     for name, stream in sorted(report["streams"].items(), key=lambda item: -item[1]["wall_s"]):
+        stream, total = device_first(stream), "host" if is_on_device(stream) else "total"
         yield [*_stream_heading(name, stream), *_phases(stream)]
-        yield _calls("callback", stream["callbacks"], stream["wall_s"])
-        yield _calls("marker", stream["markers"], stream["wall_s"])
+        yield _calls("callback", stream["callbacks"], stream["wall_s"], total)
+        yield _calls("marker", stream["markers"], stream["wall_s"], total)
         if "other" in stream["phases"] and stream["phases"]["other"]["share"] > 0.1:
-            yield _calls("other, between events", stream["between_events"], stream["wall_s"], _FEW)
+            yield _calls("other, between events", stream["between_events"], stream["wall_s"], total, _FEW)
         yield _slowest_steps(stream)
         yield from _traced_work(stream)
     yield _collectives(report.get("collectives"))
@@ -96,6 +99,7 @@ def _stream_heading(name: str, stream: StreamReport) -> list[str]:
     text = f"{name}: {counted(stream['steps'], 'step')} in {duration(stream['wall_s'])}"
     if stream["steps"]:
         text += f", median step {seconds(stream['step']['p50_s'])}"
+        text += " on the GPU" if is_on_device(stream) else ""
     if stream["traced_steps"]:
         text += f" ({stream['traced_steps']:,} under torch.profiler)"
     return paragraph(text)
@@ -106,23 +110,28 @@ def _longest(row: Stats) -> str:
 
 
 def _phases(stream: StreamReport) -> list[str]:
-    waits = stream.get("data_wait")
     rows = []
     for name, row in sorted(stream["phases"].items(), key=lambda item: -item[1]["total_s"]):
-        device = [seconds(row["device"]["total_s"])] if waits else []
         spread = [seconds(row["mean_s"]), seconds(row["p50_s"]), seconds(row["p95_s"]), _longest(row)]
         share = row["share"]
-        rows.append([name, duration(row["total_s"]), *device, percent(share), *spread, bar(share)])
-    totals = ["host", "device"] if waits else ["total"]
-    header = ["phase", *totals, "share", "mean", "p50", "p95", "max (step)", ""]
+        rows.append([name, duration(row["total_s"]), percent(share), *spread, *_on_host(row), bar(share)])
+    total, host = ("device", ["host"]) if is_on_device(stream) else ("total", [])
+    header = ["phase", total, "share", "mean", "p50", "p95", "max (step)", *host, ""]
     lines = table(header, rows, left=(0, len(header) - 1))
-    if waits:
+    if waits := stream.get("data_wait"):
         lost, covered = duration(waits["lost_s"]), duration(waits["covered_s"])
-        lines.append(f"  Data wait: {lost} left the GPU idle; {covered} was covered by queued work.")
+        lines.append(f"  Data wait: {lost} on the GPU; up to {covered} was covered by queued work.")
     return lines
 
 
-def _calls(title: str, rows: list[CallRow], wall: float, most: int = _ROWS) -> list[str]:
+def _on_host(row: Mapping[str, Any]) -> list[str]:
+    """Gives the side column of a row whose figures are the GPU's."""
+    return [duration(row["host_s"])] if "host_s" in row else []
+
+
+def _calls(title: str, rows: list[CallRow], wall: float, total: str, most: int = _ROWS) -> list[str]:
+    """Lists the largest rows. `total` heads their totals, unless those are the GPU's."""
+
     def label(row: CallRow) -> str:
         return f"{row['name']} at {row['event']}" if row.get("event") else row["name"]
 
@@ -137,10 +146,13 @@ def _calls(title: str, rows: list[CallRow], wall: float, most: int = _ROWS) -> l
             seconds(row["mean_s"]),
             seconds(row["p95_s"]),
             _longest(row),
+            *_on_host(row),
         ]
         for row in shown
     ]
-    lines = table([title, "total", "share", "calls", "mean", "p95", "max (step)"], cells) if shown else []
+    total, host = ("device", ["host"]) if any(map(_on_host, shown)) else (total, [])
+    header = [title, total, "share", "calls", "mean", "p95", "max (step)", *host]
+    lines = table(header, cells) if shown else []
     if rest := called[len(shown) :]:
         what = f"and {len(rest)} more" if shown else f"{title}: {counted(len(rest), 'small row')}"
         lines.append(f"  {what}, {duration(sum(row['total_s'] for row in rest))} together")

@@ -1,6 +1,7 @@
 """Device time, against a simulated asynchronous device and, where there is one, a real GPU."""
 
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -40,6 +41,8 @@ class SimulatedGpu:
         books = {f"{kind}_bytes": {"all": {"current": 10**9}} for kind in ("allocated", "reserved")}
         stand_ins = {
             "Event": Event,
+            "current_device": lambda: 0,
+            "device": lambda device: nullcontext(),
             "current_stream": self.devices_used.add,
             "is_current_stream_capturing": lambda: self.is_capturing,
             "get_device_name": lambda device: self.devices_used.add(device) or "simulated",

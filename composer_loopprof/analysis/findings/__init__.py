@@ -37,12 +37,16 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     memory_growth,
 ]
 
+# All that can be found on an accelerator that we cannot time. The other kinds rest on the phases' times.
+_WITHOUT_PHASE_TIMES = {"memory_growth", "recompiles", "padding", "slow_start", "lost_work"}
+
 
 def find(context: Context) -> list[Finding]:
     """Runs the rules, and gives one finding for each cause, largest first."""
     candidates: list[Finding] = []
+    is_untimed = any("untimed_device" in stream.record.header.machine for stream in context.streams)
     for rule in RULES:
-        if new := list(rule(context)):
+        if new := [one for one in rule(context) if not is_untimed or one.kind in _WITHOUT_PHASE_TIMES]:
             candidates += new
             context.found = one_per_cause(candidates, context)
     found = [with_prediction(finding, context) for finding in context.found]

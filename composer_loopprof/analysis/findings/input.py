@@ -21,7 +21,7 @@ def input_bound(context: Context) -> Iterator[Finding]:
     for data in context.costs("phase"):
         if data.phase != "data" or not context.matters(data.steady_s, INPUT_SHARE):
             continue
-        stream, is_on_host = data.stream, data.stream.paced is data.stream.phases
+        stream, is_on_host = data.stream, not data.stream.is_paced_by_device
         wait, step = float(data.usual.mean()), float(stream.seconds[stream.is_usual].mean())
         if uneven := data.describe_uneven(" for the batch"):
             evidence = f"In {stream.name}, the {'loop' if is_on_host else 'GPU'} waits {uneven}"

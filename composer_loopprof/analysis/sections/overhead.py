@@ -17,9 +17,7 @@ _WINDOW = 20
 def add_overhead(report: Report, data: RunData) -> None:
     streams = data.streams
     wall = sum(stream.wall_s for stream in streams)
-    saving = sum(
-        float(stream.phases[:, PHASES.index("profiler")].sum(dtype=np.float64)) for stream in streams
-    )
+    saving = sum(float(stream.paced[:, PHASES.index("profiler")].sum(dtype=np.float64)) for stream in streams)
     timing = _IN_A_REAL_LOOP * sum(
         (float(stream.rows["spans"].sum()) + _SPANS_PER_ROW * len(stream.rows))
         * stream.record.header.span_cost_s
@@ -47,7 +45,7 @@ def _slowed_by_tracing(stream: Stream) -> float | None:
     slow at an epoch's start, where most cycles are.
     """
     steps = np.flatnonzero(stream.is_step)
-    seconds = (stream.without_profiler - stream.phases[:, PHASES.index("data")])[steps]
+    seconds = (stream.without_profiler - stream.paced[:, PHASES.index("data")])[steps]
     is_traced, is_start_up = stream.is_traced[steps], stream.is_start_up[steps]
     untraced, traced = np.flatnonzero(~is_traced & ~is_start_up), np.flatnonzero(is_traced)
     if not len(traced) or not len(untraced):

@@ -9,7 +9,7 @@ from ..run import RunData
 
 def add_run(report: Report, data: RunData) -> None:
     runs, attempts = data.folder.runs, data.attempts[data.rank]
-    header = attempts[-1].header
+    header = data.streams[0].record.header if data.streams else attempts[-1].header
     report["run"] = {
         **_name(runs, data.run),
         "folder": data.folder.shown,

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...phases import PHASES
 from ..causes import Causes
-from ..report import CallRow, PhaseRow, Report, SlowStepRow, StreamReport
+from ..report import CallRow, DeviceStats, PhaseRow, Report, SlowStepRow, StreamReport
 from ..run import RunData
 from ..stats import stats
 from ..streams import Calls, Stream
@@ -20,7 +20,7 @@ def add_timings(report: Report, data: RunData) -> None:
             "steps": stream.step_count,
             "traced_steps": int(stream.is_traced[steps].sum()),
             "wall_s": stream.wall_s,
-            "step": stats(stream.seconds[steps], stream.numbers[steps], stream.is_traced[steps]),
+            "step": {**stats(stream.host_seconds[steps], stream.numbers[steps], stream.is_traced[steps])},
             "phases": _phases(stream),
             "callbacks": _rows(stream, "callback"),
             "markers": _rows(stream, "marker"),
@@ -37,11 +37,11 @@ def _phases(stream: Stream) -> dict[str, PhaseRow]:
     phases: dict[str, PhaseRow] = {}
     for index, phase in enumerate(PHASES):
         seconds = stream.phases[:, index].astype(np.float64)
-        if total := float(seconds.sum()):
+        if (total := float(seconds.sum())) or stream.device[1][:, index].any():
             # A phase that ran only between steps has a total, and no statistics.
             steps = stream.is_step & seconds[stream.is_step].any()
             row = stats(seconds[steps], stream.numbers[steps], stream.is_traced[steps])
-            phases[phase] = {**row, "total_s": total, "share": total / stream.wall_s}
+            phases[phase] = {**row, "total_s": total, "share": total / (stream.wall_s or 1)}
             phases[phase]["between_steps_s"] = float(seconds[~stream.is_step].sum())
     return phases
 
@@ -62,7 +62,8 @@ def _row(stream: Stream, calls: Calls) -> CallRow:
 
 
 def _slowest_steps(stream: Stream) -> list[SlowStepRow]:
-    steps = np.flatnonzero(stream.is_step)
+    on_device = stream.is_paced_by_device
+    steps = np.flatnonzero(stream.is_step & stream.has_device_time if on_device else stream.is_step)
     if len(steps) > LISTED:
         steps = np.sort(steps[np.argpartition(-stream.seconds[steps], LISTED)[:LISTED]])
     causes = Causes(stream)
@@ -70,7 +71,8 @@ def _slowest_steps(stream: Stream) -> list[SlowStepRow]:
         {
             "step": int(stream.numbers[row]),
             "epoch": int(stream.rows["epoch"][row]),
-            "seconds": float(stream.seconds[row]),
+            "seconds": float(stream.host_seconds[row]),
+            "device_s": float(stream.seconds[row]) if on_device else None,
             "cause": causes.of(np.array([row])),
             "traced": bool(stream.is_traced[row]),
             "start_up": bool(stream.is_start_up[row]),
@@ -83,12 +85,27 @@ def _add_device_times(stream: Stream, result: StreamReport) -> None:
     rows, seconds = stream.device
     if not len(rows):
         return
-    steps = stream.is_step[rows]
+    whole_s = float(seconds.sum(dtype=np.float64)) or 1.0
+
+    def summed_up(times: np.ndarray, at: np.ndarray, counts: np.ndarray | None = None) -> DeviceStats:
+        row = stats(times, stream.numbers[at], stream.is_traced[at], counts)
+        return {**row, "share": row["total_s"] / whole_s}
+
     for phase, host in result["phases"].items():
         column = seconds[:, PHASES.index(phase)].astype(np.float64)
-        row = stats(column[steps], stream.numbers[rows][steps], stream.is_traced[rows][steps])
-        host["device"] = {**row, "total_s": float(column.sum())}
-    # The GPU spends time in `data` only once it has run out of queued work.
+        steps, total = stream.is_step[rows], float(column.sum())
+        steps = steps & (bool(host["count"]) or column[steps].any())
+        host["device"] = {**summed_up(column[steps], rows[steps]), "total_s": total, "share": total / whole_s}
+    if stream.is_paced_by_device:
+        steps = rows[stream.is_step[rows]]
+        result["step"]["device"] = summed_up(stream.seconds[steps], steps)
+        callbacks = {(row["name"], row["event"]): row for row in result["callbacks"]}
+        for index, label in enumerate(stream.record.labels):
+            if label.kind == "callback" and (calls := stream.paced_callback(index)):
+                timed = stream.has_device_time[calls.row]
+                device = summed_up(calls.seconds[timed], calls.row[timed], calls.count[timed])
+                callbacks[label.name, label.event]["device"] = device
+    # The GPU spends time in `data` once it has run out of queued work, or on the loader's own kernels.
     waited = stream.phases[rows, _DATA].astype(np.float64)
     lost = np.minimum(waited, seconds[:, _DATA])
     result["data_wait"] = {"lost_s": float(lost.sum()), "covered_s": float((waited - lost).sum())}

@@ -119,7 +119,7 @@ class Adapter:
         raise NotImplementedError
 
     def workload(self) -> Workload:
-        """What the host trains. It is asked when a call starts."""
+        """What the host trains. It is asked when a call starts, and again until a GPU is found."""
         return self._attached
 
     def start(self, train_stream: str | None, **facts: Any) -> None:
@@ -136,8 +136,12 @@ class Adapter:
     def record(self, train_stream: str | None, **facts: Any) -> None:
         """As `start`, but leaves it to the first pass to name the call's first stream."""
         host_info = self._host_info_for(
-            HostInfo(self.NAME.lower(), device=self.workload().find_device(), **facts), train_stream
+            HostInfo(self.NAME.lower(), device=self.workload().find_device(), **facts),
+            train_stream,
         )
+        if self.recorder.recording is None:  # only for this call, as it keeps the trainer alive
+            host_info.find_device = lambda: self.workload().find_device()
+            self.stack.callback(setattr, host_info, "find_device", None)
         self.recording = self.stack.enter_context(self.recorder.record(host_info, train_stream is None))
         self.host_info = host_info
         host_info.has_trained = host_info.has_trained or train_stream is not None

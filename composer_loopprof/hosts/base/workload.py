@@ -26,10 +26,11 @@ class Workload:
     device: torch.device | None = None
 
     def find_device(self) -> torch.device | None:
-        """Returns the host's device, or else the model's GPU. A model on the CPU may yet be moved."""
+        """Returns the host's device, or else the model's accelerator. One on the CPU may yet be moved."""
         if self.device is not None or not isinstance(self.model, torch.nn.Module):
             return self.device
-        return next((weights.device for weights in self.model.parameters() if weights.is_cuda), None)
+        moved = (weights for weights in self.model.parameters() if not (weights.is_cpu or weights.is_meta))
+        return next((weights.device for weights in moved), None)
 
 
 def length_of(loader: Any) -> int | None:

@@ -13,7 +13,6 @@ from composer.loggers import LoggerDestination
 from torch.compiler import is_dynamo_compiling
 
 from ...faults import log
-from ...phases import PHASES
 from ...record.labels import PHASE, SpanLabel
 from ...record.passes import Pass
 from ...record.signals import keeping_signals
@@ -25,6 +24,8 @@ from .binding import answering, bracketed_class
 from .engine_markers import EngineMarkers
 from .uploads import upload
 
+# torch's names for Composer's devices, where they differ.
+_DEVICE_TYPES = {"gpu": "cuda", "tpu": "xla", "neuron": "xla"}
 # What runs once an event's callbacks are done. After any other event it is `other`.
 _PHASE_AFTER = {
     "before_forward": "forward",
@@ -150,9 +151,7 @@ class Composer(Adapter):
 
     def workload(self) -> Workload:
         state = self._state
-        device = torch.device(
-            "cuda" if state.device.name == "gpu" else state.device.name.replace("tpu", "xla")
-        )
+        device = torch.device(_DEVICE_TYPES.get(state.device.name, state.device.name))
         return Workload(state.model, next(iter(state.optimizers), None), device)
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
@@ -285,8 +284,10 @@ class Composer(Adapter):
                 self._log(pass_)
 
     def _log(self, pass_: Pass) -> None:
-        seconds = {phase: time / 1e9 for phase, time in zip(PHASES, pass_.totals, strict=True) if time}
-        seconds["wall"] = sum(seconds.values())
+        host, device = pass_.seconds_by_phase()
+        seconds = {**(device or host), "wall": sum(host.values())}
+        if device:
+            seconds |= {f"host/{phase}": time for phase, time in host.items()}
         if log.isEnabledFor(logging.INFO):
             log.info("loopprof: %s", pass_.describe())
         self.host.logger.log_metrics(

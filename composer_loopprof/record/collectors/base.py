@@ -43,6 +43,9 @@ class Collector:
     def start(self, recording: Recording) -> None:
         """Begins to collect. Runs on the training thread, so it must not touch the run folder."""
 
+    def use_gpu(self, device: int) -> None:
+        """Learns which CUDA device the job uses: after `start`, or at a later step if the model moves."""
+
     def tick(self) -> None:
         """Does the periodic work, on its own thread: after `start`, at each interval, and after `stop`."""
 

@@ -25,21 +25,22 @@ class SystemCounters(Collector):
         self._lock = threading.Lock()
 
     def start(self, recording: Recording) -> None:
-        self._cuda_device = self.context.host_info.cuda_device()
-        settings, on_gpu = self._settings, self._cuda_device is not None
+        settings = self._settings
         wanted: list[tuple[str, bool, Callable[[], Counters]]] = [
             ("CPU", settings.cpu, self._cpu),
             ("process memory", True, self._process_memory),  # growth is looked for in every run
             ("memory", settings.memory, self._memory),
             ("disk", settings.disk, self._disk),
             ("network", settings.net, self._network),
-            ("GPU memory", on_gpu, self._gpu_memory),
-            ("GPU utilization", on_gpu, self._gpu_utilization),
         ]
         self._readers = {name: read for name, is_wanted, read in wanted if is_wanted}
         self._previous.clear()
         self._read()  # rates need a first reading
         self.context.tracer.read_counters = lambda: self._asked_for(self._read())
+
+    def use_gpu(self, device: int) -> None:
+        self._cuda_device = device
+        self._readers |= {"GPU memory": self._gpu_memory, "GPU utilization": self._gpu_utilization}
 
     def stop(self, succeeded: bool) -> None:
         self._readers = {}

@@ -11,6 +11,7 @@ from ...analysis.results import Analysis
 from ...analysis.streams import Stream
 from ...phases import PHASES
 from ...text import storable
+from ..device_first import device_first, is_on_device
 from ..text import without_findings
 from .flames import run_flame
 from .series import counter_series, heat_map, step_series
@@ -48,11 +49,12 @@ def title_of(report: Report) -> str:
 
 
 def _stream(stream: Stream, report: Report, ranks: RankSteps | None) -> dict[str, Any]:
-    timings = report["streams"][stream.name]
+    timings = device_first(report["streams"][stream.name])
     in_cycles = {s for trace in report["traces"] if trace["stream"] == stream.name for s in trace["steps"]}
     return {
         **timings,
         "name": stream.name,
+        "on_device": is_on_device(timings),
         "series": step_series(stream, list(in_cycles)),
         "counters": counter_series(stream),
         "flame": run_flame(stream.name, timings),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ...analysis.report import StreamReport
 from ...text import counted
 from ...traces.digest import Digest
+from ..device_first import is_on_device
 
 
 @dataclass
@@ -33,8 +34,10 @@ def run_flame(name: str, stream: StreamReport) -> Frame:
         if row["total_s"]:
             phase = root.child(row["phase"], "phase")
             phase.child(f"{row['name']} at {row['event']}", "callback").value += row["total_s"]
-    for row in stream["between_events"]:
+    for row in [] if is_on_device(stream) else stream["between_events"]:  # these have only host times
         root.child("other", "phase").child(row["name"], "gap").value += row["total_s"]
+    if is_on_device(stream):
+        root.value = sum(phase.value for phase in root.children)
     return root
 
 

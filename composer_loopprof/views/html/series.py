@@ -31,7 +31,7 @@ def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | 
     is_consecutive = bool((np.diff(numbers) == 1).all())
     is_traced = stream.is_traced[rows] | (is_consecutive and np.isin(numbers, steps_in_cycles))
     starts = np.arange(0, len(rows), size)
-    phases = _microseconds(stream.phases[slowest])
+    phases = _microseconds(stream.paced[slowest])
     return {
         "count": len(rows),
         "size": size,
@@ -48,7 +48,7 @@ def counter_series(stream: Stream) -> dict[str, Any]:
     """The samples that were taken during the stream, placed on the axis of its steps."""
     samples, starts = stream.record.samples, stream.rows["start"]
     row = np.maximum(0, np.searchsorted(starts, samples["time"], "right") - 1)
-    progress = (samples["time"] - starts[row]) / np.maximum(stream.seconds[row], 1e-9)
+    progress = (samples["time"] - starts[row]) / np.maximum(stream.host_seconds[row], 1e-9)
     steps_before = np.cumsum(stream.is_step) - stream.is_step
     places = steps_before[row] + progress * stream.is_step[row]
     is_during = (progress >= 0) & (progress <= 1)

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -48,27 +49,33 @@ def slow_step_timeline(stream: Stream, slow: SlowStepRow) -> Drawing:
     """Draws one of the report's slowest steps."""
     namesakes = np.flatnonzero(stream.is_step & (stream.numbers == slow["step"]))
     # Each pass of an evaluator has a step of that number.
-    row = namesakes[np.abs(stream.seconds[namesakes] - slow["seconds"]).argmin()]
+    row = namesakes[np.abs(stream.seconds[namesakes] - (slow["device_s"] or slow["seconds"])).argmin()]
     record, title = stream.record, "training thread"
     tree = next((tree.spans for tree in record.slow_steps if tree.row == stream.positions[row]), [])
     timed = [(record.labels[label], start, length) for label, start, length in tree]
     if not timed:  # it was hardly slower than the steps whose trees the record had by then
         title = "phases added up, as the record does not have this step's spans"
-        lengths = stream.phases[row].tolist()
-        timed = [
-            (LabelInfo("phase", PHASES[at], "", at), sum(lengths[:at]), length)
-            for at, length in enumerate(lengths)
-            if length
-        ]
+        timed = _end_to_end(stream.phases[row].tolist())
+    on_device = _end_to_end(stream.paced[row].tolist()) if stream.is_paced_by_device else []
     names = {"step": f"step {slow['step']}", "pass": "another stream's pass"}
     spans, phases = [], {}
-    for label, start, length in timed:
-        event = Event("X", names.get(label.kind, label.title), label.kind, 0, 0)
+    for track, (label, start, length) in [*zip(repeat(1), on_device), *zip(repeat(0), timed)]:
+        event = Event("X", names.get(label.kind, label.title), label.kind, 0, track)
         spans.append(event)
         event.place(round(start * 1e6, 3), round((start + length) * 1e6, 3))
         if label.kind != "marker" and not label.overlaps:  # these count in the phase around them
             phases[id(event)] = "" if label.kind in names else PHASES[label.phase]
-    return _timeline(spans, {(0, 0): title}, lambda event, outer: phases.get(id(event), outer or "other"))
+    titles = {(0, 0): title, (0, 1): "GPU, phases added up"}
+    return _timeline(spans, titles, lambda event, outer: phases.get(id(event), outer or "other"))
+
+
+def _end_to_end(lengths: list[float]) -> list[tuple[LabelInfo, float, float]]:
+    """Gives a span for each phase's seconds, one after the other."""
+    return [
+        (LabelInfo("phase", PHASES[at], "", at), sum(lengths[:at]), length)
+        for at, length in enumerate(lengths)
+        if length
+    ]
 
 
 def _timeline(spans: list[Event], titles: dict[Any, Any], phase_of: PhaseOf) -> Drawing:

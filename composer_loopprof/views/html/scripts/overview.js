@@ -65,6 +65,7 @@ function phasesCard() {
                 ["total", duration(row.total_s)],
                 ["share", percent(row.share)],
                 ["median a step", duration(row.p50_s)],
+                ...(stream.on_device ? [["on the host", duration(row.host_s)]] : []),
               ],
             }),
         },
@@ -99,7 +100,8 @@ function phasesCard() {
         el(
           "p.note",
           {},
-          `Of the wait for data, ${duration(wait.lost_s)} left the GPU idle, and queued work covered ${duration(wait.covered_s)}.`,
+          stream.on_device ? "These are the GPU's times. " : "",
+          `Of the wait for data, the GPU spent ${duration(wait.lost_s)} in data, and up to ${duration(wait.covered_s)} was covered by queued work.`,
         ),
     );
   }

@@ -25,21 +25,23 @@ function tablesOf(stream) {
   const timed = [total, share, calls, ...spread];
   const traced = [phase, { ...time("Self time", "self_s"), isDefault: true }, calls];
   traced.push({ ...time("Mean"), value: (row) => row.self_s / row.count });
-  const device = stream.data_wait ? [{ ...time("On GPU"), value: (row) => row.device?.total_s }] : [];
+  // On a GPU, phases and callbacks come with its times, and the host's total is beside them.
+  const host = stream.on_device ? [time("On host", "host_s")] : [];
+  const [paced, hostOnly] = stream.on_device ? ["GPU time", "Host time"] : ["Time", "Time"];
   const phases = Object.entries(stream.phases ?? {}).map(([phase, row]) => ({ ...row, phase }));
   const event = { title: "Event", value: (row) => row.event, isText: true };
   const rest = [...(stream.between_events ?? []), stream.garbage_collection].filter(Boolean);
   return [
-    ["Callbacks", stream.callbacks, [name("Callback"), event, ...timed], "Time of each call"],
+    ["Callbacks", stream.callbacks, [name("Callback"), event, ...timed, ...host], `${paced} of each call`],
     [
       "Markers",
       stream.markers,
       [name("Marker"), ...timed],
-      "Time of each call. It also counts in the phase around the marker",
+      `${hostOnly} of each call. It also counts in the phase around the marker`,
     ],
     ["Operators", stream.operators, [name("Operator"), ...traced], "The largest, in traced steps only"],
     ["Kernels", stream.kernels, [name("Kernel"), ...traced], gpuSummary(stream.gpu)],
-    ["Phases", phases, [phase, total, ...device, share, ...spread], "Time in each step"],
+    ["Phases", phases, [phase, total, share, ...spread, ...host], `${paced} in each step`],
     [
       "Other",
       rest,
