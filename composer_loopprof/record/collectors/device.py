@@ -119,7 +119,7 @@ class DeviceClock(Collector):
         if self._charged and self._charged[0] == id(host_totals):  # time between steps goes on in a new row
             self._charged = None
             self._record_event()
-        if self._stream is None:
+        if self._recording.time_row_on_device is None:  # that failed
             return
         self._pending.append((None, times, 0, 0))
         try:
