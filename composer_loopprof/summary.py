@@ -44,7 +44,7 @@ class Summary:
         return render_html(self._analysis)
 
     def __str__(self) -> str:
-        return render_text(self.to_dict())
+        return render_text(self.to_dict(), self._analysis.statuses)
 
     __repr__ = __str__
 

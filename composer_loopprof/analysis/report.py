@@ -190,6 +190,7 @@ class Report(TypedDict, total=False):
 
     format: int
     run: RunFacts | None
+    state: str | None  # running, stuck, finished, failed or gone
     streams: dict[str, StreamReport]
     findings: list[FindingRow]
     traces: list[TraceRow]

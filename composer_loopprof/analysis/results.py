@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..traces.digest import Digest
 from .collectives import collective_rows
 from .findings import find
 from .findings.base import Context, Finding
@@ -11,6 +12,7 @@ from .report import Report, TraceRow, empty_report
 from .run import RunData
 from .sections import SECTIONS
 from .sections.operators import trace_warnings, traced_work
+from .status import RankStatus
 from .streams import Stream
 
 
@@ -22,6 +24,10 @@ class Analysis:
     findings: list[Finding] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
     ranks: dict[str, RankSteps] = field(default_factory=dict)
+    digests: dict[str, Digest] = field(default_factory=dict)
+    statuses: list[RankStatus] = field(default_factory=list)
+    # When the run began, exactly. Unlike its number or its name, that tells it from any other.
+    started: float | None = None
 
 
 def analyse_run(data: RunData) -> Analysis:
@@ -31,7 +37,8 @@ def analyse_run(data: RunData) -> Analysis:
     report["findings"] = [finding.row(sum(stream.wall_s for stream in data.streams)) for finding in found]
     for add_section in SECTIONS:
         add_section(report, data)
-    return Analysis(report, found, data.streams, {name: one.rank_steps() for name, one in data.peers.items()})
+    ranks = {name: one.rank_steps() for name, one in data.peers.items()}
+    return Analysis(report, found, data.streams, ranks, data.digests, data.statuses, data.run.started)
 
 
 def analyse_traces(traces: PlainTraces) -> Analysis:
@@ -48,4 +55,4 @@ def analyse_traces(traces: PlainTraces) -> Analysis:
         for rank, file in traces.files
         if file.path != traces.location
     ]
-    return Analysis(report, found)
+    return Analysis(report, found, digests={"trace": digest})

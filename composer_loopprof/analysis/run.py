@@ -11,6 +11,7 @@ from ..traces.collectives import Series
 from ..traces.digest import Digest
 from .collectives import Match, match_collectives
 from .ranks import peers_of
+from .status import launch_statuses
 from .streams import Stream, streams_of
 
 # Wraps the walk over the ranks, which takes a while when there are many.
@@ -26,6 +27,8 @@ class RunData:
         self.rank = min(self.ranks) if rank is None else rank
         if self.rank not in self.ranks:
             raise ValueError(f"the run has no record of rank {rank}; it has {ranges(self.ranks)}")
+        # Before the record, which is then whole if the job is said to have ended.
+        self.statuses = launch_statuses(run.launches[-1], is_copy=folder.is_copy)
         self.warnings: dict[int, list[str]] = {}
         self.streams = self._read(self.rank)
         self.peers = (

@@ -4,6 +4,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 
+from ..store.live import STUCK_AFTER_S
 from .common import emit, newest_launch, progress, users_input
 
 WATCH_EVERY_S = 2
@@ -14,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--watch", action="store_true", help="repeat until the job has ended")
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_argument(
-        "--stuck-after", type=float, default=5, metavar="SECONDS", help="in one span (default: 5)"
+        "--stuck-after", type=float, default=STUCK_AFTER_S, metavar="SECONDS", help="in one span (default: 5)"
     )
 
 

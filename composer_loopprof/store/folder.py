@@ -20,6 +20,7 @@ class RunFolder:
     def __init__(self, location: str, local: Path | None = None, only_rank: int | None = None) -> None:
         self.location = location
         self.is_remote = is_url(location)
+        self.is_copy = self.is_remote and local is None
         self.damage: list[str] = []
         self.path = local or (self._download() if self.is_remote else Path(os.path.expanduser(location)))
         if not self.path.is_dir():

@@ -13,6 +13,8 @@ from msgspec import Meta, Struct
 from .names import RECORDS
 
 MAX_CAPTURE_STEPS = 1_000
+# A rank that has been in one span for longer counts as stuck.
+STUCK_AFTER_S = 5
 _MAX_BYTES = 1_000_000
 
 T = TypeVar("T")

@@ -4,6 +4,7 @@ from ..analysis.report import Report
 from ..analysis.sections.not_checked import UNEXPLAINED_SHARE
 
 _MODEL = ("forward", "loss", "backward", "optimizer")
+_UNWELL = {"stuck": "is stuck", "failed": "has failed", "gone": "is gone"}
 _CHECKED = "waits for data, slow callbacks, checkpoints and evaluation, garbage collection, stalls and growth"
 
 
@@ -13,6 +14,10 @@ def without_findings(report: Report) -> str:
         return "The record is incomplete. What could be read gives no finding, but the rest was not checked."
     if not any(stream["steps"] for stream in report["streams"].values()):
         return "No finding, as no step has been timed."
+    if (run := report["run"]) and len(run["ranks"]) < run["world_size"]:
+        return f"No finding on the ranks that have a record. The others were not checked. {_bound(report)}"
+    if unwell := _UNWELL.get(report.get("state") or ""):
+        return f"The job {unwell}, and its timed steps do not say why. {_bound(report)}"
     but = ', except as listed under "Not checked"' if report.get("not_checked") else ""
     return f"No finding. {_bound(report)} It was checked for {_CHECKED}{but}."
 

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
-from ..analysis.status import RankStatus
+from ..analysis.status import BY_URGENCY, RankStatus
 from ..text import counted, duration, printable, ranges
 from .tables import paragraph, table
 
-_STACK_LINES = 12
-_STACKS = 5
-_BY_URGENCY = ("gone", "failed", "silent", "stuck", "running", "finished")
+STACK_LINES = 12
+MOST_STACKS = 5
 
 
 def status_data(statuses: list[RankStatus]) -> dict[str, Any]:
@@ -31,21 +30,26 @@ def status_data(statuses: list[RankStatus]) -> dict[str, Any]:
     return {"run": header.title or header.run_name, "world_size": header.world_size, "ranks": ranks}
 
 
-def render_status(data: dict[str, Any]) -> str:
+def alike_ranks(ranks: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """Groups the ranks that are at the same place. The most urgent come first, and of those the fewest."""
     alike = defaultdict(list)
-    for rank in data["ranks"]:
+    for rank in ranks:
         alike[rank["state"], rank["stream"], rank["span"], tuple(rank["stack"][-1:])].append(rank)
-    groups = sorted(alike.values(), key=lambda group: (_BY_URGENCY.index(group[0]["state"]), len(group)))
+    return sorted(alike.values(), key=lambda group: (BY_URGENCY.index(group[0]["state"]), len(group)))
+
+
+def render_status(data: dict[str, Any]) -> str:
+    groups = alike_ranks(data["ranks"])
     lines = paragraph(f"Run {data['run']}, {counted(data['world_size'], 'rank')}")
     header = ["ranks", "state", "stream", "step", "in", "for", "last seen"]
     lines += table(header, list(map(_row, groups)), left=(0, 1, 2, 4))
     if absent := set(range(data["world_size"])) - {rank["rank"] for rank in data["ranks"]}:
         lines += paragraph(f"No record of: {ranges(absent)}", "  ", "  ")
-    for group in [group for group in groups if group[0]["stack"]][:_STACKS]:
+    for group in [group for group in groups if group[0]["stack"]][:MOST_STACKS]:
         first = group[0]
         others = f" (and {len(group) - 1:,} more at the same line)" if len(group) > 1 else ""
         lines += ["", *paragraph(f"Rank {first['rank']} on {first['node']}{others}, innermost call last:")]
-        lines += [f"  {printable(line)}" for line in first["stack"][-_STACK_LINES:]]
+        lines += [f"  {printable(line)}" for line in first["stack"][-STACK_LINES:]]
     return "\n".join(lines)
 
 

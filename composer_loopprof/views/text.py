@@ -14,9 +14,11 @@ from ..analysis.report import (
     StreamReport,
     TraceRow,
 )
+from ..analysis.status import RankStatus
 from ..text import counted, duration, printable, ranges
 from .device_first import device_first, is_on_device
 from .no_findings import without_findings as without_findings
+from .state import state_section
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
 
 _ROWS = 8
@@ -30,11 +32,11 @@ _IDLE = {
 }
 
 
-def render_text(report: Report) -> str:
-    return join_sections(_sections(report))
+def render_text(report: Report, statuses: list[RankStatus]) -> str:
+    return join_sections(_sections(report, statuses))
 
 
-def _sections(report: Report) -> Iterator[list[str]]:
+def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]:
     if trace := report.get("trace"):
         which = f", rank {trace['rank']} of {len(trace['ranks']):,} read" if len(trace["ranks"]) > 1 else ""
         yield paragraph(f"{trace['path']}: {counted(trace['steps'], 'step')}{which}")
@@ -45,7 +47,7 @@ def _sections(report: Report) -> Iterator[list[str]]:
         return
     run = report["run"]
     if run:
-        yield _heading(run)
+        yield [*_heading(run), *state_section(statuses)]
     yield notices((*report.get("damage", ()), *report["warnings"]))
     if not run or not report["streams"]:
         yield ["No step has been timed."]

@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 from ...store.runs import Run
 from ..report import Report, RunName, TraceRow
 from ..run import RunData
+from ..status import job_state
 
 
 def add_run(report: Report, data: RunData) -> None:
@@ -20,6 +21,7 @@ def add_run(report: Report, data: RunData) -> None:
         "attempts": len(attempts),
         "machine": header.machine,
     }
+    report["state"] = job_state(data.statuses)
     report["other_runs"] = [_name(runs, other) for other in runs if other is not data.run]
 
 

@@ -20,7 +20,7 @@ def render_html(analysis: Analysis) -> str:
     links = trace_links(analysis.report)
     parts = _embed([link for link in links if link.path])
     parts["page"] = _part(page_data(analysis, links))
-    return document(title_of(analysis.report), render_text(analysis.report), parts)
+    return document(title_of(analysis.report), render_text(analysis.report, analysis.statuses), parts)
 
 
 def _embed(cycles: list[TraceLink]) -> dict[str, str]:
