@@ -325,6 +325,23 @@ class Profiler:
         """
         return self._plain_loop.step(stream)
 
+    def count(self, samples: float | None = None, tokens: float | None = None) -> None:
+        """Says what this step works on, in place of what is read from its batch. Calls in a step add up.
+
+        Args:
+            samples: The number of samples on this rank.
+            tokens: The number of tokens on this rank, without padding.
+
+        Example:
+            >>> with profiler.step():
+            ...     inputs, targets = get_batch()
+            ...     profiler.count(samples=len(inputs), tokens=inputs.numel())
+        """
+        if not is_dynamo_compiling():
+            for quantity, amount in (("samples", samples), ("tokens", tokens)):
+                if amount is not None:
+                    self._recorder.count(quantity, amount)
+
     def __enter__(self) -> "Profiler":
         """Begins to record a plain loop. At the block's end, its files are complete."""
         self._plain_loop.enter_block()

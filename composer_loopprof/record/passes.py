@@ -48,6 +48,8 @@ class Pass:
 
     # What the open step has worked on, such as {"samples": 32}.
     quantities: dict[str, float] = field(default_factory=dict)
+    # What the user says of that, which goes before what was read from the batches.
+    stated_quantities: dict[str, float] = field(default_factory=dict)
     # The span that `switch` began.
     stretch: Span | None = None
     # These two are for the schedule, under the names that Composer's State has for them.

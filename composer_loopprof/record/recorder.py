@@ -1,5 +1,6 @@
 """All that one Profiler records: its attempts, and the start and end of each call."""
 
+import math
 import os
 import threading
 import time
@@ -7,7 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
+
+import torch
 
 from ..background import BackgroundThread
 from ..faults import Faults
@@ -91,6 +95,21 @@ class Recorder:
     def first_batch(self) -> int:
         """Where the current pass was resumed."""
         return self.recording.current.first_batch if self.recording else 0
+
+    def count(self, quantity: str, amount: Any) -> None:
+        """Takes the user's count of a step's samples or tokens."""
+        if (recording := self.recording) is None or self.timeline.thread != threading.get_ident():
+            return
+        if isinstance(amount, torch.Tensor) and amount.is_cpu and amount.numel() == 1:
+            amount = amount.item()
+        if isinstance(amount, Real) and 0 <= float(amount) < math.inf:
+            recording.count(quantity, float(amount))
+        else:
+            given = amount if isinstance(amount, Real) else f"a {type(amount).__name__}"
+            self.faults.warn(
+                "count",
+                f"profiler.count needs {quantity} as a number of at least 0 on the CPU, not {given}.",
+            )
 
     def flush(self) -> bool:
         """Writes the record up to now, and tells whether its storage answers."""

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from numbers import Real
 from operator import add
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
 from ..tracing.requests import SlowdownWatch
 from ..tracing.tracer import Tracer
+from .batches import BatchSizes
 from .labels import OTHER, STEP, SpanLabel, SpanLabels
 from .passes import Pass
 from .timeline import Row, Timeline, no_time
@@ -51,6 +51,7 @@ class Recording:
         # Set until the job's accelerator is found, and called before each step.
         self.look_for_device: Callable[[], None] | None = None
         self.longest_traced_pass: int | None = None
+        self._batch_sizes: dict[str, BatchSizes] = defaultdict(BatchSizes)  # by stream
         self.passes: list[Pass] = []
         self.current = self._outermost = self._push("", -1, 0, None, is_traced=False)
 
@@ -126,12 +127,23 @@ class Recording:
         pass_.step_span = span = timeline.enter(STEP)
         row.start = span.start
 
-    def count(self, **quantities: float | None) -> None:
-        """Adds to what the innermost step has worked on. What is None or zero is not known, and left out."""
-        counted = self.current.quantities
-        for name, amount in quantities.items():
-            if isinstance(amount, Real) and amount and self.current.step is not None:  # a tensor would sync
-                counted[name] = counted.get(name, 0) + amount
+    def count_batch(self, batch: Any, samples: float | None = None, tokens: float | None = None) -> None:
+        """Adds a batch to what the innermost step has worked on, with what its host knows of its size."""
+        pass_ = self.current
+        if pass_.step is None:
+            return
+        sizes, counted = self._batch_sizes[pass_.name].of(batch), pass_.quantities
+        if isinstance(samples, int | float) and samples:  # a tensor would sync
+            sizes["samples"] = samples
+        if isinstance(tokens, int | float) and tokens and "padding" not in sizes:  # hosts count padding too
+            sizes["tokens"] = tokens
+        for name, amount in sizes.items():
+            counted[name] = counted.get(name, 0) + amount
+
+    def count(self, quantity: str, amount: float) -> None:
+        """Adds to the user's own count for the innermost step, or for the next if none is open."""
+        stated = self.current.stated_quantities
+        stated[quantity] = stated.get(quantity, 0) + amount
 
     def end_step(self, pass_: Pass, *, is_complete: bool = True, has_batch: bool = True) -> None:
         """Ends the open step. One that had no batch, or was cut short, counts as time between steps."""
@@ -152,7 +164,7 @@ class Recording:
                 row.step -= 1  # the time after a step has that step's number
         pass_.gap.step, pass_.gap.start = row.step, span.end
         self._write(pass_, row, row.phases)
-        pass_.quantities = {}
+        pass_.quantities, pass_.stated_quantities = {}, {}
         if pass_.action is not SKIP:
             if is_complete or not has_batch:
                 self.tracer.step_ended(pass_, is_cancelled=not has_batch)
@@ -193,6 +205,8 @@ class Recording:
         self.current.gap.start = self.timeline.since
 
     def close(self, is_complete: bool) -> None:
+        # Left to the garbage collector, their pinned memory could be freed in a forked worker.
+        self._batch_sizes.clear()
         self.close_pass(self._outermost, is_complete=is_complete)
 
     def _return_to(self, pass_: Pass) -> None:
@@ -232,5 +246,5 @@ class Recording:
         self._writer.add_row(row)
         if self.time_row_on_device:
             self.time_row_on_device(pass_, row, phase_totals, position)
-        if pass_.quantities and not row.flags & BETWEEN_STEPS:
-            self._writer.add_quantities(position, pass_.quantities)
+        if not row.flags & BETWEEN_STEPS:
+            self._writer.add_quantities(position, pass_.quantities | pass_.stated_quantities)

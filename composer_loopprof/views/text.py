@@ -17,6 +17,7 @@ from ..analysis.report import (
 from ..analysis.status import RankStatus
 from ..text import counted, duration, printable, ranges
 from .device_first import device_first, is_on_device
+from .model import throughput_line
 from .no_findings import without_findings as without_findings
 from .state import state_section
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
@@ -56,7 +57,7 @@ def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]
     yield _not_checked(report)
     for name, stream in sorted(report["streams"].items(), key=lambda item: -item[1]["wall_s"]):
         stream, total = device_first(stream), "host" if is_on_device(stream) else "total"
-        yield [*_stream_heading(name, stream), *_phases(stream)]
+        yield [*_stream_heading(name, stream), *_phases(stream), *throughput_line(stream)]
         yield _calls("callback", stream["callbacks"], stream["wall_s"], total)
         yield _calls("marker", stream["markers"], stream["wall_s"], total)
         if "other" in stream["phases"] and stream["phases"]["other"]["share"] > 0.1:

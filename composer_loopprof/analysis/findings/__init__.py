@@ -10,6 +10,7 @@ from .input import epoch_start_stall, input_bound, input_bound_in_trace
 from .late_ranks import late_at_collectives
 from .memory import memory_growth
 from .merging import one_per_cause
+from .padding import padding
 from .pauses import gc_pauses, slow_checkpoint, slow_eval
 from .prediction import with_prediction
 from .slowdown import slowdown
@@ -28,6 +29,7 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     slow_callback,
     straggler,
     late_at_collectives,
+    padding,
     slow_eval,
     host_sync,
     gpu_idle,

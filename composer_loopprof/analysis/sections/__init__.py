@@ -8,12 +8,14 @@ from .not_checked import add_not_checked
 from .operators import add_operators, add_trace_warnings
 from .overhead import add_overhead
 from .run import add_run, add_traces
+from .throughput import add_throughput
 from .timings import add_timings
 from .warnings import add_warnings
 
 SECTIONS: list[Callable[[Report, RunData], None]] = [
     add_run,
     add_timings,
+    add_throughput,
     add_operators,
     add_traces,
     add_overhead,

@@ -12,7 +12,7 @@ from ...record.recorder import Recorder
 from ...record.recording import Recording
 from .model_hooks import ModelHooks, check_model_and_optimizer
 from .patching import ADAPTER_ATTRIBUTE, Handle, keep_out_of_copies, patch_method, require, timed
-from .workload import Workload, length_of, loader_facts, samples_in
+from .workload import Workload, length_of, loader_facts
 
 DATA = PHASE["data"]
 
@@ -274,7 +274,7 @@ class Adapter:
     def got_batch(self, batch: Any, samples: float | None = None, tokens: int | None = None) -> None:
         """Counts a batch for the innermost step. A host that knows its size passes that too."""
         if self.recording and self.is_recording:
-            self.recording.count(samples=samples_in(batch) if samples is None else samples, tokens=tokens)
+            self.recording.count_batch(batch, samples, tokens)
 
     def end_batch(self, awaits_update: bool = False) -> None:
         """Ends the step, unless gradients are accumulating and the optimizer has yet to run."""

@@ -1,7 +1,7 @@
-"""What can be read from a job's model, loader and batches, whatever its host."""
+"""What can be read from a job's model and loader, whatever its host."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -73,16 +73,3 @@ def _parts_of(wrapper: Any) -> Iterable[Any]:
     if isinstance(wrapper, list | tuple):
         return wrapper
     return getattr(wrapper, "__dict__", {}).values() if isinstance(wrapper, Iterable) else ()
-
-
-def samples_in(batch: Any) -> int | None:
-    """Returns the first dimension of the batch's tensors; None if it has none, or if they disagree."""
-    with ignoring(Exception):  # the batch may be of the user's own class
-        if isinstance(batch, Mapping):
-            batch = batch.values()
-        elif not isinstance(batch, list | tuple):
-            batch = [batch]
-        parts = islice(batch, _MOST_PARTS)
-        sizes = {part.shape[0] for part in parts if isinstance(part, torch.Tensor) and part.ndim}
-        return sizes.pop() if len(sizes) == 1 else None
-    return None

@@ -1,0 +1,122 @@
+"""Samples, tokens and padding: what is read from batches, and what the user counts."""
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from composer_loopprof import Profiler
+from composer_loopprof.record.batches import BatchSizes, DeviceMasks
+
+
+def text(*lengths, width=10):
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+    return {"input_ids": torch.ones(mask.shape, dtype=torch.long), "attention_mask": mask.long()}
+
+
+class Hostile(dict):
+    def __contains__(self, key):
+        raise RuntimeError
+
+
+PADDED = {"samples": 2, "tokens": 6, "padding": 14, "excess_padding": 12}
+
+
+@pytest.mark.parametrize(
+    ("batch", "sizes"),
+    [
+        (torch.ones(3, 5), {"samples": 3}),
+        ([torch.ones(3, 5), np.ones(3), torch.tensor(1), "name"], {"samples": 3}),
+        ({"x": torch.ones(3, 5), "edges": torch.ones(2, 9)}, {}),
+        (text(2, 4), PADDED),
+        ((text(2, 4), torch.ones(2)), PADDED),
+        ({name: part.flip(1) for name, part in text(2, 4).items()}, PADDED),
+        (text(10, 10), {"samples": 2, "tokens": 20, "padding": 0, "excess_padding": 0}),
+        ({"input_ids": torch.ones(2, 7)}, {"samples": 2, "tokens": 14}),
+        ({**text(2, 4), "attention_mask": torch.zeros(2, 1, 10, 10)}, {"samples": 2, "tokens": 20}),
+        ({name: part.to("meta") for name, part in text(2, 4).items()}, {"samples": 2}),
+        (Hostile(), {}),
+        (7, {}),
+        ([], {}),
+    ],
+)
+def test_sizes(batch, sizes):
+    assert BatchSizes().of(batch) == sizes
+
+
+def test_a_mask_on_a_gpu_is_counted_without_waiting(monkeypatch, clock):
+    queued, empty, copy = [], torch.empty, torch.Tensor.copy_
+    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **options: empty(*size, **options))
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *pair, non_blocking: queued.append(pair))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    masks, short, full = DeviceMasks(), text(2, 4)["attention_mask"], text(10, 10)["attention_mask"]
+
+    assert masks.latest_shares(short) is None
+    clock.advance(1)
+    assert masks.latest_shares(full) is None and len(queued) == 1
+    copy(*queued.pop())
+    assert masks.latest_shares(full) == (0.3, 0.4)
+    copy(*queued.pop())
+    assert masks.latest_shares(short) == (1, 1)
+
+
+@pytest.mark.gpu
+def test_a_mask_on_a_real_gpu():
+    sizes, batch = BatchSizes(), {name: part.cuda() for name, part in text(2, 4).items()}
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert sizes.of(batch) == {"samples": 2}
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert sizes.of(batch) == approx(PADDED)
+
+
+def report_of(clock, batch, each=lambda profiler: None):
+    """Each step takes 100 s."""
+    with Profiler(trace_streams=[], folder="run", quiet=True) as profiler:
+        for _ in profiler.iterate([batch] * 12):
+            with profiler.marker("forward"):
+                clock.advance(100)
+            each(profiler)
+    return profiler.summary().to_dict()
+
+
+def rates(report):
+    throughput = report["streams"]["train"]["throughput"]
+    values = (throughput[key] for key in ("samples_per_s", "tokens_per_s", "padding_share"))
+    return [None if value is None else approx(value, rel=0.01) for value in values]
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected", "at_stake"),
+    [
+        (text(2, 4), [0.02, 0.06, 0.7], {"longest sample": 720}),
+        (text(1, 1, 1, 1, 1, 10), [0.06, 0.15, 0.75], {"like length": 900}),
+        (text(2, 10), [0.02, 0.12, 0.4], {}),
+        (text(10, 10), [0.02, 0.2, 0], {}),
+        ("unknown", [None, None, None], {}),
+    ],
+)
+def test_rates_and_the_padding_finding(clock, batch, expected, at_stake):
+    report = report_of(clock, batch)
+    assert rates(report) == expected
+    found = [finding for finding in report["findings"] if finding["kind"] == "padding"]
+    for finding, (advice, seconds) in zip(found, at_stake.items(), strict=True):
+        assert advice in finding["advice"] and finding["seconds"] == approx(seconds, rel=0.01)
+
+
+def test_the_users_counts_add_up_and_replace_the_batchs(clock):
+    def count(profiler):
+        profiler.count(tokens=np.int64(300))
+        profiler.count(tokens=torch.tensor(200))
+
+    assert rates(report_of(clock, torch.ones(4), count)) == [0.04, 5, None]
+    assert rates(report_of(clock, torch.ones(4), lambda p: p.count(9))) == [0.09, None, None]
+
+
+@pytest.mark.parametrize("wrong", [-1, float("nan"), "8", torch.ones(2), torch.ones(1, device="meta")])
+def test_a_wrong_count_is_one_warning(clock, warned, wrong):
+    report = report_of(clock, torch.ones(4), lambda profiler: profiler.count(samples=wrong))
+    assert rates(report)[0] == 0.04
+    assert len(warned) == 1 and "profiler.count needs samples" in warned[0]
