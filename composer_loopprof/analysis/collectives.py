@@ -45,18 +45,15 @@ def match_collectives(traces: Iterable[tuple[int, list[Series]]]) -> list[Match]
             step = (series.step, repeats[rank, series.step])
             alike[step, series.group, series.name, len(series.calls)][rank] = series
         repeats.update({(rank, series.step) for series in of_trace})
-    return [
-        Match(
-            name,
-            step,
-            list(by_rank),
-            [call.phase for call in next(iter(by_rank.values())).calls],
-            np.array([[call.seconds for call in series.calls] for series in by_rank.values()]),
-            np.array([[call.exposed_s for call in series.calls] for series in by_rank.values()]),
-        )
-        for (step, _, name, _), by_rank in alike.items()
-        if len(by_rank) > 1
-    ]
+    return [_match(step, by_rank) for (step, *_), by_rank in alike.items() if len(by_rank) > 1]
+
+
+def _match(step: tuple[str, int], by_rank: dict[int, Series]) -> Match:
+    first = next(iter(by_rank.values()))
+    calls = np.frombuffer(b"".join(series.calls for series in by_rank.values()), "<f8")
+    phases, seconds, exposed_s = calls.reshape(len(by_rank), -1, 3).transpose(2, 0, 1)
+    names = [first.phases[int(index)] for index in phases[0]]
+    return Match(first.name, step, list(by_rank), names, seconds, exposed_s)
 
 
 def collective_rows(matches: list[Match]) -> list[CollectiveRow] | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..store.names import RECORDS, TRACES, is_inside, is_url
 from ..summary import analyse, failed
 from ..text import storable
-from ..traces.folder import traces_in
+from ..traces.folder import holds_traces, traces_in
 from ..views.html.data import packed, page_data
 from ..views.html.traces import TraceLink, Unreadable, refusal, trace_links
 
@@ -88,7 +88,7 @@ class LogFolder:
             stamps = [file.partition("-")[2] for file in files if file.endswith(".record")]
             if stamps and name != self._location and folder.name == RECORDS:
                 yield max(stamps), storable(folder.parent.relative_to(self._location)), str(folder.parent)
-            elif runs.isdisjoint(folder.parents) and any(traces_in(folder)):
+            elif runs.isdisjoint((folder, *folder.parents)) and holds_traces(folder, files):
                 yield "", storable(folder.relative_to(self._location)), name
 
     def page(self, name: str, run: int | None, rank: int | None) -> Page:

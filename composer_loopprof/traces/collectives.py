@@ -1,6 +1,7 @@
 """One rank's collectives, in the order in which every rank must call them."""
 
 import re
+import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 
@@ -14,15 +15,11 @@ from .trace_file import Event
 
 # Of one trace, so that its digest stays small.
 MOST_CALLS = 5000
+# A call's index among the series' phases, its seconds, and those of them in which the rank computed nothing
+# and was in no earlier collective.
+CALL = struct.Struct("<3d")
 # These pair two ranks up, so their order says nothing about the others'.
 _POINT_TO_POINT = re.compile(r"(\w+:)?(send|recv)")
-
-
-class Collective(Struct, array_like=True):
-    phase: str
-    seconds: float
-    # The part in which the rank computed nothing, and was in no earlier collective.
-    exposed_s: float
 
 
 class Series(Struct, array_like=True):
@@ -31,7 +28,14 @@ class Series(Struct, array_like=True):
     step: str
     group: str
     name: str
-    calls: list[Collective]
+    phases: list[str]
+    # A CALL for each. They are packed because a report holds those of all ranks at once.
+    calls: bytes
+
+    def add(self, phase: str, seconds: float, exposed_s: float) -> None:
+        if phase not in self.phases:
+            self.phases.append(phase)
+        self.calls += CALL.pack(self.phases.index(phase), seconds, exposed_s)
 
 
 def collectives_in(
@@ -64,8 +68,8 @@ def collectives_in(
             return [one for one in series.values() if one.step != step]
         if not _POINT_TO_POINT.match(name):
             key = (step, str(event.arguments().get("Process Group Name", "")), name)
-            call = Collective(phase_of(event), (event.dur or 0.0) / 1e6, exposed_s[id(event)])
-            series.setdefault(key, Series(*key, [])).calls.append(call)
+            of_key = series.setdefault(key, Series(*key, [], b""))
+            of_key.add(phase_of(event), (event.dur or 0.0) / 1e6, exposed_s[id(event)])
     return list(series.values())
 
 

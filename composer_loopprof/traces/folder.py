@@ -1,6 +1,7 @@
 """A folder of plain trace files, as torch.profiler's users have them: any ranks, any cycles, no record."""
 
 import gzip
+import heapq
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from .digest import Digest, digest, steps_in
 from .repairs import STEP
 
 _HEAD_BYTES = 2**16
+_FILES_TRIED = 8
+_TELLING_NAME = re.compile("trace|prof|rank")
 _RANK_IN_NAME = re.compile(r"rank[-_]?(\d{1,9})", re.IGNORECASE)
 # torch's tensorboard_trace_handler writes <worker>.<time>.pt.trace.json.
 _AFTER_WORKER = re.compile(r"(\.\d+)?(\.pt\.trace)?\.json(\.gz)?$")
@@ -38,6 +41,13 @@ def traces_in(folder: Path) -> Iterator[Path]:
     """Yields the trace files that lie directly in a folder, by name. A run folder has none."""
     if not any((folder / RECORDS).glob("*.record")):
         yield from filter(_is_trace, sorted([*folder.glob("*.json"), *folder.glob("*.json.gz")]))
+
+
+def holds_traces(folder: Path, names: list[str]) -> bool:
+    """Tells from the likeliest few of a folder's files, since a data set may have millions."""
+    candidates = (name for name in names if name.endswith((".json", ".json.gz")))
+    likeliest = heapq.nsmallest(_FILES_TRIED, candidates, key=lambda name: not _TELLING_NAME.search(name))
+    return any(_is_trace(folder / name) for name in likeliest)
 
 
 def _is_trace(path: Path) -> bool:

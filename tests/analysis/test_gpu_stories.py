@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 from composer_loopprof import load
+from composer_loopprof.traces.collectives import CALL
 from composer_loopprof.traces.folder import digest_file
 from tests.support.processes import ROOT
 
@@ -140,8 +141,10 @@ def test_the_last_of_eight_ranks(story):
 @pytest.mark.parametrize(("rank", "wait_ms"), [(1, 11.1), (7, 1.5)])
 def test_what_a_rank_of_the_eight_waits(gpu_traces, rank, wait_ms):
     [path] = (gpu_traces / "dlrm_8_ranks").glob(f"worker{rank}_*")
-    calls = [call for series in digest_file(str(path)).digest.collectives for call in series.calls]
-    assert 1000 * (sum(call.seconds for call in calls) - 217e-6) == approx(wait_ms, abs=0.05)
+    calls = b"".join(series.calls for series in digest_file(str(path)).digest.collectives)
+    assert 1000 * (sum(seconds for _, seconds, _ in CALL.iter_unpack(calls)) - 217e-6) == approx(
+        wait_ms, abs=0.05
+    )
 
 
 def test_the_guide_shows_real_output(gpu_traces):

@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from pytest import approx
 
 from benchmarks.simulated import write_run
@@ -123,3 +125,39 @@ def test_the_tab_follows_no_link_out_of_the_folder(folder):
     (folder / "link.pt.trace.json").symlink_to(Path(trace_of(0).write("outside.json")).absolute())
     data = json.loads(gzip.decompress(LogFolder("logs").page("job", None, None).content))
     assert data["streams"] == [] and "is a link out of" in data["notices"][0]
+
+
+def busy_trace(rank):
+    """Has something for each rule."""
+    trace = CudaTrace(rank)
+    for _ in trace.steps(1):
+        trace.reserve(1)
+        trace.work(3000)
+        trace.copy(3000, 10**6)
+        trace.launch(9000, "volta_sgemm")
+        with trace.frame("train.py(1): f"):
+            trace.item()
+        trace.work(3000, "aten::sort")
+        trace.all_reduce(5000 * (1 + rank))
+    return trace
+
+
+ODD_VALUES = [None, True, -1, 0, 2**70, 0.5, 1e19, -1e19, "", "7", [], {}]
+
+
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_odd_values_give_a_valid_report(loopprof, data):
+    trace = busy_trace(0)
+    parts = [*trace.events, *(event["args"] for event in trace.events), *trace.header["deviceProperties"]]
+    fields = [(part, key) for part in (*parts, trace.header["distributedInfo"]) for key in part]
+    changes = st.tuples(st.sampled_from(range(len(fields))), st.sampled_from(ODD_VALUES))
+    for index, value in data.draw(st.lists(changes, max_size=4)):
+        part, key = fields[index]
+        part[key] = value
+    trace.write("logs/a.pt.trace.json")
+    busy_trace(1).write("logs/b.pt.trace.json")
+    assert loopprof("report", "logs")[0] == 0
+    findings = json.loads(loopprof("report", "logs", "--format=json")[1])["findings"]
+    assert all(finding["seconds"] > 0 for finding in findings)

@@ -214,6 +214,13 @@ def test_a_gpu_trace_has_kernels(show, gpu_traces):
     expect(tab.locator("#timeline .plot")).to_be_visible()
 
 
+def test_a_folder_of_plain_traces(show, gpu_traces):
+    tab = show(gpu_traces / "dlrm_8_ranks")
+    assert tab.locator("h1").inner_text() == "dlrm_8_ranks"
+    expect(tab.locator("#findings")).to_contain_text("The others wait for rank 7")
+    expect(tab.locator("#timeline .plot")).to_be_visible()
+
+
 def test_a_run_without_steps(show):
     with Profiler(folder="empty"):
         pass
