@@ -70,6 +70,18 @@ def test_totals_are_within_a_percent_of_tracelens(story, gpu_traces, name):
     assert own_ms + 1000 * gpu["copy_s"] == approx(theirs["busy_time"], rel=0.01)
 
 
+def collectives_s(path):
+    calls = b"".join(series.calls for series in digest_file(str(path)).digest.collectives)
+    return sum(seconds for _, seconds, _ in CALL.iter_unpack(calls))
+
+
+def test_communication_is_within_a_percent_of_tracelens(gpu_traces):
+    """Its other totals for this trace leave out the kernels that recompute activations."""
+    name = "mi300_resnet_act_checkpoint"
+    ours_ms = 1000 * collectives_s(gpu_traces / f"tracelens/{name}.json.gz")
+    assert ours_ms == approx(published_ms(gpu_traces, name)["total_comm_time"], rel=0.01)
+
+
 def test_launch_bound(story):
     _, gpu, found = story("tracelens/h100_bert_small")
     assert gpu["idle_causes"]["launch"] > 0.9 * whole_s(gpu) and whole_s(gpu) == approx(0.0044, rel=0.01)
@@ -141,10 +153,7 @@ def test_the_last_of_eight_ranks(story):
 @pytest.mark.parametrize(("rank", "wait_ms"), [(1, 11.1), (7, 1.5)])
 def test_what_a_rank_of_the_eight_waits(gpu_traces, rank, wait_ms):
     [path] = (gpu_traces / "dlrm_8_ranks").glob(f"worker{rank}_*")
-    calls = b"".join(series.calls for series in digest_file(str(path)).digest.collectives)
-    assert 1000 * (sum(seconds for _, seconds, _ in CALL.iter_unpack(calls)) - 217e-6) == approx(
-        wait_ms, abs=0.05
-    )
+    assert 1000 * (collectives_s(path) - 217e-6) == approx(wait_ms, abs=0.05)
 
 
 def test_the_guide_shows_real_output(gpu_traces):
