@@ -77,6 +77,8 @@ class Profiler:
             or whatever a call that does not train runs. An empty list turns scheduled tracing off.
         trace_on_slowdown: Also traces when steps stay this many times slower than usual. A mapping may set
             `factor`, `steps`, `cooldown_s` and `max_captures`.
+        sample_stacks: Whether to sample the Python stacks of the loop and of its loader's workers, so that
+            the report can name slow lines.
         quiet: Whether to leave out the table that is printed when a call ends.
 
     Raises:
@@ -117,6 +119,7 @@ class Profiler:
         ranks: Sequence[int] | None = None,
         trace_streams: Sequence[str] | None = None,
         trace_on_slowdown: float | Mapping[str, float] | None = None,
+        sample_stacks: bool = True,
         quiet: bool = False,
     ) -> None:
         if not folder or not torch_prof_filename:
@@ -168,6 +171,7 @@ class Profiler:
             ),
             outputs=tuple(outputs),
             slowdown=slowdown_settings(trace_on_slowdown),
+            sample_stacks=bool(sample_stacks),
             quiet=bool(quiet),
         )
         self._recorder: Recorder = Recorder(self._settings, ClosingTable(self._settings))

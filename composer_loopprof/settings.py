@@ -76,6 +76,7 @@ class Settings:
     # The trace, then the memory timeline if there is one. An empty folder stands for the default.
     outputs: tuple[Output, ...]
     slowdown: SlowdownSettings | None
+    sample_stacks: bool
     quiet: bool
     # The arguments that did not survive pickling, if this Profiler is a copy.
     lost: tuple[str, ...] = ()

@@ -80,6 +80,20 @@ class Throughput(TypedDict):
     mfu: float | None
 
 
+class HotLine(TypedDict):
+    """A line that stack samples found. A worker's seconds are those that the loop waited for it."""
+
+    phase: str
+    process: str  # loop or worker
+    file: str
+    line: int
+    function: str
+    source: str | None
+    calls: str | None  # the library call beneath it
+    seconds: float
+    waiting_s: float | None  # the part of `seconds` in which it did not compute
+
+
 class StreamReport(TypedDict, total=False):
     """A stream's part of the report. Plain traces have only the first four keys and the traced work."""
 
@@ -98,6 +112,7 @@ class StreamReport(TypedDict, total=False):
     loader: dict[str, Any]
     data_wait: dict[str, float]
     slowest_steps: list[SlowStepRow]
+    hot_lines: list[HotLine]
     throughput: Throughput
     modules: list[ModuleRow]
     operators: list[WorkRow]

@@ -11,6 +11,7 @@ import numpy as np
 from ..phases import PHASES
 from ..store.reader import Record
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED, LabelInfo
+from .samples import Samples, samples_of
 
 START_UP_STEPS = 3
 _PROFILER = PHASES.index("profiler")
@@ -99,6 +100,11 @@ class Stream:
         rows, entries = self.entries("quantities")
         chosen = entries["quantity"] == self.record.quantity_names.index(name)
         return np.bincount(rows[chosen], entries["value"][chosen], len(self.rows)) if chosen.any() else None
+
+    @cached_property
+    def samples(self) -> Samples:
+        """The stack samples of the loop, and of the workers that it waited for."""
+        return samples_of(self)
 
     def per_row(self, calls: Calls) -> np.ndarray:
         return np.bincount(calls.row, calls.seconds, len(self.rows))

@@ -18,6 +18,7 @@ from ..store.schema import (
     Chunk,
     Event,
     LabelInfo,
+    Source,
     StreamInfo,
     pack,
 )
@@ -44,12 +45,15 @@ class RecordWriter:
         self.origin = clock.now()
         self.row_count = 0
         self.streams: list[StreamInfo] = []
+        # Run on the writer's thread, to add what is too costly to prepare on the loop's.
+        self.before_write: list[Callable[[], None]] = []
         self._rows: deque[PackedRow] = deque()
         self._tables: dict[str, deque[tuple[Any, ...]]] = {
             name: deque(maxlen=MAX_UNWRITTEN_ROWS) for name in TABLES if name not in ("rows", "calls")
         }
         self._interned = {column: _Interned() for column in INTERNED if column != "label"}
         self._events: deque[Event] = deque()
+        self._sources: deque[Source] = deque()
         self._gap: Event | None = None
         self._machine_updates: deque[dict[str, Any]] = deque()
         self._expected: set[tuple[int, int]] = set()
@@ -134,6 +138,9 @@ class RecordWriter:
         """Gives a value's number in one of the INTERNED columns. Only one thread may ask for each column."""
         return self._interned[column].number_of(value)
 
+    def add_source(self, source: Source) -> None:
+        self._sources.append(source)
+
     def add_quantities(self, position: int, quantities: dict[str, float]) -> None:
         """Records what the step at this position worked on."""
         if position >= 0:
@@ -170,6 +177,8 @@ class RecordWriter:
         self._failing_since = None if self._attempt.write() else self._failing_since or time.monotonic()
 
     def _take_chunk(self) -> Chunk:
+        for prepare in self.before_write:
+            prepare()
         fields: dict[str, Any] = {
             name: pack(np.array(_drain(entries), TABLES[name])) for name, entries in self._tables.items()
         }
@@ -196,6 +205,7 @@ class RecordWriter:
             expected=expected,
             events=events,
             machine={key: value for facts in _drain(self._machine_updates) for key, value in facts.items()},
+            sources=_drain(self._sources),
             **fields,
         )
 

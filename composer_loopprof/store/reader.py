@@ -29,6 +29,7 @@ class Record:
     labels: list[LabelInfo]
     quantity_names: list[str]
     stacks: list[Stack]
+    sources: dict[tuple[str, int], str]  # by file and line
     # The first row of each attempt.
     attempt_starts: list[int]
     slow_steps: list[SlowStep]
@@ -74,6 +75,7 @@ class _Joined:
         self.warnings: list[str] = []
         self._buffers = {name: bytearray() for name in TABLES}
         self._interned: dict[str, dict[Any, int]] = {column: {} for column in INTERNED}
+        self._sources: dict[tuple[str, int], str] = {}
         self._loaders: dict[str, dict[str, Any]] = {}
         self._attempt_starts: list[int] = []
         self._slow_steps: list[SlowStep] = []
@@ -87,6 +89,7 @@ class _Joined:
         first_row = offsets["rows"] // ROW.itemsize
         self._attempt_starts.append(first_row)
         ids: dict[str, list[int]] = {column: [] for column in (*INTERNED, "stream")}
+        ids["marker"] = ids["label"]
         events: list[Event] = []
         self._machine = {}
         for chunk in chunks:
@@ -103,6 +106,7 @@ class _Joined:
                 spans = [(ids["label"][label], start, length) for label, start, length in step.spans]
                 self._slow_steps.append(SlowStep(first_row + step.row, spans))
             self._expected += [(ids["stream"][s], ids["label"][label]) for s, label in chunk.expected]
+            self._sources |= {(source.file, source.line): source.text for source in chunk.sources}
             self.warnings += chunk.warnings
             events += chunk.events
         for name, dtype in TABLES.items():
@@ -118,6 +122,7 @@ class _Joined:
             self._loaders,
             {name: np.frombuffer(self._buffers[name], dtype) for name, dtype in TABLES.items()},
             **interned,
+            sources=self._sources,
             attempt_starts=self._attempt_starts,
             slow_steps=self._slow_steps,
             events=self._events,

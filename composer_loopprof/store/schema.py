@@ -33,8 +33,20 @@ DEVICE_CALL = np.dtype([("row", "<i8"), ("label", "<u2"), ("seconds", "<f4")])
 SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
 # What a step worked on, such as 32 of "samples".
 QUANTITY = np.dtype([("row", "<i8"), ("quantity", "<u2"), ("value", "<f8")])
-# For how long, in one row and label, the loop was seen at one stack.
-STACK_SAMPLE = np.dtype([("row", "<i8"), ("label", "<u2"), ("stack", "<u4"), ("seconds", "<f4")])
+# The loop was seen at a stack, which stands for `seconds`. `marker` is the label of the innermost open
+# marker, or else of no marker at all. A loader's worker knows no row, so its samples have a time.
+STACK_SAMPLE = np.dtype(
+    [
+        ("row", "<i8"),
+        ("label", "<u2"),
+        ("marker", "<u2"),
+        ("stack", "<u4"),
+        ("activity", "u1"),
+        ("seconds", "<f4"),
+    ]
+)
+WORKER_SAMPLE = np.dtype([("time", "<f8"), ("stack", "<u4"), ("activity", "u1"), ("seconds", "<f4")])
+ACTIVITY_UNKNOWN, COMPUTING, WAITING = range(3)
 
 # Each table under its field in `Chunk`. When attempts are joined, columns are renumbered by their names:
 # `row`, `start` and `time` move on, and `stream` and those in INTERNED are looked up again.
@@ -46,12 +58,33 @@ TABLES = {
     "samples": SAMPLE,
     "quantities": QUANTITY,
     "stack_samples": STACK_SAMPLE,
+    "worker_samples": WORKER_SAMPLE,
 }
 # The columns that hold a position in a list, with that list's field in `Chunk`.
 INTERNED = {"label": "labels", "quantity": "quantity_names", "stack": "stacks"}
 
-# A file, a line and a function for each frame, outermost first.
-Stack = tuple[tuple[str, int, str], ...]
+
+class Frame(Struct, frozen=True, array_like=True, gc=False):
+    file: str
+    line: int
+    function: str  # with its class
+    package: str  # the library that it belongs to; empty in the user's own code
+
+
+# Outermost first. The last frame may have the file NATIVE: then it is a call into compiled code, named as
+# the source spells it, such as "numpy.sort" or ".item", or else OPERATOR or UNNAMED. Its package is empty
+# where it is not known.
+Stack = tuple[Frame, ...]
+NATIVE, OPERATOR, UNNAMED = "<native>", "operator", "call"
+
+
+class Source(Struct, array_like=True):
+    """A line of the user's code. The reader may be on a machine that lacks the file."""
+
+    file: str
+    line: int
+    text: str
+
 
 # A sample's counter is an index into this, so it only grows at the end.
 COUNTERS = (
@@ -163,6 +196,8 @@ class Chunk(Struct, omit_defaults=True):
     quantities: bytes = b""
     stacks: list[Stack] = []
     stack_samples: bytes = b""
+    worker_samples: bytes = b""
+    sources: list[Source] = []
 
 
 def pack(table: np.ndarray) -> bytes:

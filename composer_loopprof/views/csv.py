@@ -40,6 +40,17 @@ def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
         yield from _by_device_time(
             {"kind": kind, **row, "share": row["total_s"] / stream["wall_s"]} for row in rows
         )
+    for line in stream.get("hot_lines", []):
+        yield {
+            "kind": f"{line['process']}_line",
+            "name": f"{line['file']}:{line['line']} in {line['function']}: {line['source'] or ''}".rstrip(
+                ": "
+            ),
+            "event": line["calls"],
+            "phase": line["phase"],
+            "total_s": line["seconds"],
+            "share": line["seconds"] / stream["wall_s"],
+        }
     for kind, work in (("operator", stream["operators"]), ("kernel", stream["kernels"])):
         yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in work)
     if gpu := stream["gpu"]:

@@ -17,6 +17,7 @@ from ..analysis.report import (
 from ..analysis.status import RankStatus
 from ..text import counted, duration, printable, ranges
 from .device_first import device_first, is_on_device
+from .hot_lines import hot_lines_section
 from .model import throughput_line
 from .no_findings import without_findings as without_findings
 from .state import state_section
@@ -62,6 +63,7 @@ def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]
         yield _calls("marker", stream["markers"], stream["wall_s"], total)
         if "other" in stream["phases"] and stream["phases"]["other"]["share"] > 0.1:
             yield _calls("other, between events", stream["between_events"], stream["wall_s"], total, _FEW)
+        yield hot_lines_section(stream)
         yield _slowest_steps(stream)
         yield from _traced_work(stream)
     yield _collectives(report.get("collectives"))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from .base import Context, Finding
 from .callbacks import slow_callback
+from .code import slow_code
 from .gpu.busy import exposed_communication, full_precision, slow_copies
 from .gpu.idle import gpu_idle, host_sync
 from .input import epoch_start_stall, input_bound, input_bound_in_trace
@@ -12,6 +13,7 @@ from .memory import memory_growth
 from .merging import one_per_cause
 from .padding import padding
 from .pauses import gc_pauses, slow_checkpoint, slow_eval
+from .places import with_place
 from .prediction import with_prediction
 from .slowdown import slowdown
 from .stalls import stalls
@@ -27,6 +29,7 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     input_bound,
     input_bound_in_trace,
     slow_callback,
+    slow_code,
     straggler,
     late_at_collectives,
     padding,
@@ -51,5 +54,5 @@ def find(context: Context) -> list[Finding]:
         if new := [one for one in rule(context) if not is_untimed or one.kind in _WITHOUT_PHASE_TIMES]:
             candidates += new
             context.found = one_per_cause(candidates, context)
-    found = [with_prediction(finding, context) for finding in context.found]
+    found = [with_prediction(with_place(finding), context) for finding in context.found]
     return sorted(found, key=lambda finding: -finding.seconds)

@@ -30,7 +30,8 @@ def _is_most_specific(finding: Finding, candidates: list[Finding]) -> bool:
     """Whether it is its part's first finding that explains over half of what the largest does."""
     rivals = [other for other in candidates if other.cost is finding.cost]
     largest_s = max(rival.seconds for rival in rivals)
-    return finding is next(rival for rival in rivals if 2 * rival.seconds >= largest_s)
+    first = next(rival for rival in rivals if 2 * rival.seconds >= largest_s)
+    return finding is first or finding.kind == first.kind == "slow_code"  # its lines share no sample
 
 
 def _merged(found: list[Finding]) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..report import Report
 from ..run import RunData
+from .hot_lines import add_hot_lines
 from .not_checked import add_not_checked
 from .operators import add_operators, add_trace_warnings
 from .overhead import add_overhead
@@ -16,6 +17,7 @@ SECTIONS: list[Callable[[Report, RunData], None]] = [
     add_run,
     add_timings,
     add_throughput,
+    add_hot_lines,
     add_operators,
     add_traces,
     add_overhead,

@@ -6,6 +6,7 @@ from ...text import counted, duration
 from ..findings.slowdown import LEAST_STEPS
 from ..report import Report
 from ..run import RunData
+from .hot_lines import unseen_lines
 from .operators import unmatched_collectives
 
 # So much of a run in the phase `other` leaves its findings in doubt.
@@ -61,6 +62,7 @@ def _other_ranks(report: Report, data: RunData) -> Iterator[str]:
 BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _time_in_no_phase,
     _too_few_steps,
+    unseen_lines,
     _no_trace,
     _other_ranks,
     unmatched_collectives,

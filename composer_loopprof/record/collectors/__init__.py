@@ -4,8 +4,15 @@ from .base import Collector, Context
 from .device import DeviceClock
 from .garbage import GarbageCollections
 from .heartbeat import HeartbeatWriter
+from .stacks import StackSampler
 from .system import SystemCounters
 
 __all__ = ["COLLECTORS", "Collector", "Context"]
 
-COLLECTORS: list[type[Collector]] = [DeviceClock, SystemCounters, GarbageCollections, HeartbeatWriter]
+COLLECTORS: list[type[Collector]] = [
+    DeviceClock,
+    SystemCounters,
+    GarbageCollections,
+    HeartbeatWriter,
+    StackSampler,
+]

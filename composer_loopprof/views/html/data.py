@@ -13,7 +13,7 @@ from ...phases import PHASES
 from ...text import storable
 from ..device_first import device_first, is_on_device
 from ..text import without_findings
-from .flames import run_flame
+from .flames import python_flame, run_flame
 from .series import counter_series, heat_map, step_series
 from .timelines import slow_step_timeline
 from .traces import TraceLink
@@ -58,6 +58,7 @@ def _stream(stream: Stream, report: Report, ranks: RankSteps | None) -> dict[str
         "series": step_series(stream, list(in_cycles)),
         "counters": counter_series(stream),
         "flame": run_flame(stream.name, timings),
+        "python_flame": python_flame(stream),
         "heat_map": heat_map(ranks, timings["step"]["p50_s"] or 0.0) if ranks else None,
         "slowest_steps": [
             {**slow, "timeline": slow_step_timeline(stream, slow)}

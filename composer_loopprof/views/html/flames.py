@@ -1,12 +1,20 @@
 """Flame graphs, as trees of frames."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from ...analysis.report import StreamReport
+from ...analysis.streams import Stream
+from ...phases import PHASES
+from ...store.schema import NATIVE
 from ...text import counted
 from ...traces.digest import Digest
 from ..device_first import is_on_device
+
+# A narrower frame of Python cannot be seen, and would only make the page larger.
+_LEAST_SHARE = 0.001
 
 
 @dataclass
@@ -39,6 +47,35 @@ def run_flame(name: str, stream: StreamReport) -> Frame:
     if is_on_device(stream):
         root.value = sum(phase.value for phase in root.children)
     return root
+
+
+def python_flame(stream: Stream) -> Frame | None:
+    """Builds the flame graph of a stream's stack samples, by phase. None if it has none."""
+    entries, record = stream.samples.entries, stream.record
+    if not len(entries):
+        return None
+    seconds: defaultdict[tuple[int, bool, int], float] = defaultdict(float)
+    for phase, in_worker, stack, value in entries[["phase", "in_worker", "stack", "seconds"]].tolist():
+        seconds[phase, in_worker, stack] += value
+    root = Frame(stream.name, "stream")
+    for (phase, in_worker, stack), value in seconds.items():
+        path = [root, root.child(PHASES[phase], "phase")]
+        if in_worker:
+            path.append(path[-1].child("loader workers", "workers"))
+        for call in record.stacks[stack]:
+            place = f" ({PurePath(call.file).name}:{call.line})" if call.line else ""
+            kind = "native" if call.file == NATIVE else "library" if call.package else "user code"
+            path.append(path[-1].child(f"{call.function}{place}", kind))
+        for frame in path:
+            frame.value += value
+    _prune(root, _LEAST_SHARE * root.value)
+    return root
+
+
+def _prune(frame: Frame, least_s: float) -> None:
+    frame.children = [child for child in frame.children if child.value >= least_s]
+    for child in frame.children:
+        _prune(child, least_s)
 
 
 def cycle_flame(name: str, digest: Digest) -> Frame:

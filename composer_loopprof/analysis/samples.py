@@ -1,0 +1,192 @@
+"""A stream's stack samples, scaled to the times that were measured, and summed by line."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..phases import PHASES
+from ..store.schema import ACTIVITY_UNKNOWN, WAITING
+from .report import Where
+from .stacks import Blame, blame
+
+if TYPE_CHECKING:
+    from .streams import Stream
+
+# Samples that cover less of a phase than this do not speak for the rest of it.
+_LEAST_COVERAGE = 0.5
+_DATA, _PROFILER = PHASES.index("data"), PHASES.index("profiler")
+_ENTRY = np.dtype(
+    [
+        ("row", "i8"),  # among the stream's
+        ("phase", "u1"),
+        ("label", "i4"),  # -1 in a worker, like the marker
+        ("marker", "i4"),
+        ("stack", "u4"),
+        ("activity", "u1"),
+        ("in_worker", "?"),
+        ("seconds", "f8"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    """The samples that blame one line."""
+
+    file: str
+    line: int
+    function: str
+    source: str | None
+    is_users: bool
+    in_worker: bool
+    calls: str | None
+    seconds: float
+    waiting_s: float | None
+    count: int
+
+    @property
+    def where(self) -> Where:
+        return Where(file=self.file, line=self.line, function=self.function)
+
+    @property
+    def waits(self) -> bool:
+        """Whether it mostly waits, for I/O or a lock, and does not compute."""
+        return 2 * (self.waiting_s or 0) > self.seconds
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Entries whose seconds add up to no more than the loop's time. Index it with a mask to choose some."""
+
+    entries: np.ndarray
+    blames: dict[int, Blame]  # by stack
+    sources: dict[tuple[str, int], str]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Samples":
+        return Samples(self.entries[chosen], self.blames, self.sources)
+
+    @property
+    def seconds(self) -> float:
+        return float(self.entries["seconds"].sum())
+
+    def in_rows(self, is_chosen: np.ndarray) -> "Samples":
+        return self[is_chosen[self.entries["row"]]]
+
+    def in_phase(self, phase: str) -> "Samples":
+        return self[self.entries["phase"] == PHASES.index(phase)]
+
+    def have(self, test: Callable[[Blame], bool]) -> np.ndarray:
+        """Gives the mask of the entries whose stack passes the test."""
+        return np.isin(self.entries["stack"], [stack for stack, one in self.blames.items() if test(one)])
+
+    def lines(self) -> list[Line]:
+        """Sums the entries by line, largest first."""
+        groups = defaultdict(list)
+        columns = ["stack", "in_worker", "activity", "seconds"]
+        for stack, in_worker, activity, seconds in self.entries[columns].tolist():
+            blamed = self.blames[stack]
+            groups[blamed.file, blamed.line, in_worker].append((blamed, activity, seconds))
+        lines = [self._line(in_worker, group) for (_, _, in_worker), group in groups.items()]
+        return sorted((line for line in lines if line.seconds > 0), key=lambda line: -line.seconds)
+
+    def _line(self, in_worker: bool, group: list[tuple[Blame, int, float]]) -> Line:
+        by_call: defaultdict[str | None, float] = defaultdict(float)
+        by_activity: defaultdict[int, float] = defaultdict(float)
+        for blamed, activity, seconds in group:
+            by_call[blamed.calls] += seconds
+            by_activity[activity] += seconds
+        first = group[0][0]
+        return Line(
+            file=first.file,
+            line=first.line,
+            function=Counter(blamed.function for blamed, _, _ in group).most_common(1)[0][0],
+            source=self.sources.get((first.file, first.line)) or None,
+            is_users=first.is_users,
+            in_worker=in_worker,
+            calls=max(by_call, key=by_call.__getitem__),
+            seconds=sum(by_call.values()),
+            waiting_s=None if set(by_activity) == {ACTIVITY_UNKNOWN} else by_activity[WAITING],
+            count=len(group),
+        )
+
+
+def samples_of(stream: "Stream") -> Samples:
+    record = stream.record
+    loop, workers = _of_loop(stream), _of_workers(stream)
+    blames = {
+        stack: blame(record.stacks[stack]) for stack in {*loop["stack"].tolist(), *workers["stack"].tolist()}
+    }
+    is_wait = Samples(loop, blames, {}).have(lambda one: one.waits_for_workers)
+    workers = _in_place_of_waits(stream, workers, loop, is_wait)
+    entries = np.concatenate([loop, workers])
+    return Samples(entries[entries["seconds"] > 0], blames, record.sources)
+
+
+def _entries(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    entries = np.zeros(len(table), _ENTRY)
+    entries["label"] = entries["marker"] = -1
+    for column in set(_ENTRY.names or ()).intersection(table.dtype.names or ()):
+        entries[column] = table[column]
+    entries["row"] = rows
+    return entries
+
+
+def _of_loop(stream: "Stream") -> np.ndarray:
+    """Gives the loop's samples. Each phase's time is known exactly, so they only divide it."""
+    rows, table = stream.entries("stack_samples")
+    entries = _entries(table, rows)
+    entries["phase"] = np.array([label.phase for label in stream.record.labels], int)[entries["label"]]
+    entries = entries[entries["phase"] != _PROFILER]
+    if not len(entries):
+        return entries
+    # Usual steps, other steps and the time between steps each have a mix of their own.
+    kinds = stream.is_step.astype(np.int8) + stream.is_usual
+    for kind in range(3):
+        timed = stream.phases[kinds == kind].sum(axis=0, dtype=np.float64)
+        chosen = np.flatnonzero(kinds[entries["row"]] == kind)
+        phases = entries["phase"][chosen]
+        sampled = np.bincount(phases, entries["seconds"][chosen], len(PHASES))
+        entries["seconds"][chosen] *= np.minimum(timed / sampled.clip(1e-9), 1 / _LEAST_COVERAGE)[phases]
+    return entries
+
+
+def _of_workers(stream: "Stream") -> np.ndarray:
+    """Gives the workers' samples that were taken during the stream's rows."""
+    table, starts = stream.record.tables["worker_samples"], stream.record.rows["start"]
+    if not len(table):
+        return np.zeros(0, _ENTRY)
+    order = np.argsort(starts, kind="stable")
+    positions = order[(np.searchsorted(starts, table["time"], "right", sorter=order) - 1).clip(0)]
+    is_mine = np.isin(positions, stream.positions)
+    entries = _entries(table[is_mine], np.searchsorted(stream.positions, positions[is_mine]))
+    entries["in_worker"] = True
+    return entries
+
+
+def _in_place_of_waits(
+    stream: "Stream", workers: np.ndarray, loop: np.ndarray, is_wait: np.ndarray
+) -> np.ndarray:
+    """Moves the seconds that the loop waited for workers from its own samples to theirs."""
+    waited_s = loop["seconds"][is_wait].sum()
+    if not len(workers) or not waited_s:
+        return workers[:0]
+    phase = np.bincount(loop["phase"][is_wait], loop["seconds"][is_wait]).argmax()
+    workers["phase"] = phase
+    busy_s = workers["seconds"].sum()
+    # Work matters as far as the loop waits during the next steps, whose batches it prepares.
+    ahead = max(1, stream.loader.get("num_workers", 1)) * stream.loader.get("prefetch_factor", 2)
+    first, last = workers["row"], np.minimum(workers["row"] + ahead + 1, len(stream.rows))
+    waits, times = (
+        np.r_[0, np.cumsum(one, dtype=np.float64)] for one in (stream.phases[:, phase], stream.seconds)
+    )
+    workers["seconds"] *= (waits[last] - waits[first]) / (times[last] - times[first]).clip(1e-9)
+    moved_s = min(waited_s, busy_s) if workers["seconds"].any() else 0.0  # they also take time to start
+    workers["seconds"] *= moved_s / max(workers["seconds"].sum(), 1e-12)
+    loop["seconds"][is_wait] *= 1 - moved_s / waited_s
+    return workers

@@ -1,0 +1,60 @@
+"""Each stream's slowest lines, from its stack samples."""
+
+from collections.abc import Iterator
+
+from ...phases import PHASES
+from ...store.schema import ACTIVITY_UNKNOWN
+from ...text import counted
+from ..report import HotLine, Report
+from ..run import RunData
+
+LISTED = 30
+# With fewer, a line's share may be off by more than 15 points.
+_ENOUGH_SAMPLES = 40
+_NOTABLE_WAIT = 0.05
+
+
+def add_hot_lines(report: Report, data: RunData) -> None:
+    for stream in data.streams:
+        rows = [
+            HotLine(
+                phase=phase,
+                process="worker" if line.in_worker else "loop",
+                file=line.file,
+                line=line.line,
+                function=line.function,
+                source=line.source,
+                calls=line.calls,
+                seconds=line.seconds,
+                waiting_s=line.waiting_s,
+            )
+            for phase in PHASES
+            for line in stream.samples.in_phase(phase).lines()
+        ]
+        if rows:
+            report["streams"][stream.name]["hot_lines"] = sorted(rows, key=lambda row: -row["seconds"])[
+                :LISTED
+            ]
+
+
+def unseen_lines(report: Report, data: RunData) -> Iterator[str]:
+    """Says where the stack samples saw less than usual."""
+    if not data.streams:
+        return
+    tables = data.streams[0].record.tables
+    count = len(tables["stack_samples"])
+    if not count:
+        yield "Slow lines: the run has no stack samples. Leave sample_stacks=True, and run for longer."
+        return
+    if count < _ENOUGH_SAMPLES:
+        yield f"Slow lines: their times rest on only {counted(count, 'stack sample')}. Run it for longer."
+    if (tables["stack_samples"]["activity"] == ACTIVITY_UNKNOWN).all():
+        yield "Whether a line computes or waits: only Linux tells, in /proc."
+    for stream in data.streams:
+        waits = stream.samples.in_rows(stream.is_usual & ~stream.is_first)
+        waited_s = waits[waits.have(lambda one: one.waits_for_workers)].seconds
+        if waited_s > _NOTABLE_WAIT * stream.wall_s and not stream.samples.entries["in_worker"].any():
+            yield (
+                f"Lines in the workers of {stream.name}: the loop waits for them, and they sent no samples. "
+                "Start persistent workers inside the profiled call, from a torch DataLoader."
+            )

@@ -1,0 +1,101 @@
+"""What a sampled stack means: which line it blames, what that line calls, and what kind of work it is."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ..store.schema import NATIVE, OPERATOR, UNNAMED, Frame, Stack
+
+_TRAINERS = {"composer", "lightning", "pytorch_lightning", "ignite", "fastai", "emloop", "transformers"}
+_TRAINERS_ENTRY = re.compile(r"(Trainer|Engine|Learner|MainLoop)\.|^(fit|fine_tune)")
+_PLUMBING = {
+    "torch",
+    "multiprocessing",
+    "threading",
+    "queue",
+    "contextlib",
+    "selectors",
+    "runpy",
+    "importlib",
+}
+_WRAPPER = re.compile(r"(^|\.)(_[a-zA-Z]\w*|\w*wrap\w*|inner\w*|decorat\w*|new_func|__call__|<\w+>)$")
+_MODEL_FILES = re.compile(r"torch/(nn|autograd|optim|amp|distributed|_dynamo|_inductor|_functorch)/")
+_FILES_OF_NO_ARITHMETIC = re.compile(
+    r"torch/(serialization|utils/(data|tensorboard)|cuda/memory)|torchmetrics/"
+)
+_TENSOR_PACKAGES = ("torch", "einops", "triton", "flash_attn", "xformers", "apex", "deepspeed", "accelerate")
+_SHARED_WITH_TENSORS = {"split", "sort", "values"}
+_METHODS_OF_BUILT_INS = {f".{name}" for name in {*dir(str), *dir(list), *dir(dict)} - _SHARED_WITH_TENSORS}
+
+
+class Work(Enum):
+    MODEL = auto()  # inside a module, autograd or an optimizer
+    TENSORS = auto()  # what is or may be a torch operator
+    PYTHON = auto()  # the line's own bytecode, and built-ins
+    LIBRARY = auto()  # any other call
+
+
+@dataclass(frozen=True)
+class Blame:
+    """The line that a stack's time is put down to."""
+
+    file: str
+    line: int
+    function: str
+    is_users: bool
+    calls: str | None
+    work: Work
+    waits_for_workers: bool
+
+
+def blame(stack: Stack) -> Blame:
+    """Picks the deepest line of the user's own code, or else the deepest one of a library that says much."""
+    at = _position(stack)
+    frame, beneath = stack[at], stack[at + 1 :]
+    waits = any(one.function.endswith("_get_data") and one.package == "torch" for one in beneath or stack)
+    return Blame(
+        frame.file, frame.line, _name(frame), not frame.package, _calls(beneath), _work(beneath), waits
+    )
+
+
+def _position(stack: Stack) -> int:
+    in_python = [at for at, frame in enumerate(stack) if frame.file != NATIVE]
+    own = [at for at in in_python if not stack[at].package]
+    if own and not _is_trainers_entry(stack[own[-1] + 1 :]):
+        return own[-1]
+    telling = [at for at in in_python if stack[at].package and stack[at].package not in _PLUMBING]
+    return (telling or in_python or [0])[-1]
+
+
+def _is_trainers_entry(beneath: Stack) -> bool:
+    """Whether the line above only starts a trainer, as `trainer.fit()` does. All time lies under that."""
+    return any(one.package in _TRAINERS and _TRAINERS_ENTRY.search(one.function) for one in beneath[:2])
+
+
+def _name(frame: Frame) -> str:
+    """Gives the function's own name. A comprehension counts as the function that it stands in."""
+    return re.sub(r"(\.<(\w+comp|genexpr)>)+$", "", frame.function).rpartition(".")[2]
+
+
+def _calls(beneath: Stack) -> str | None:
+    in_python = [frame for frame in beneath if frame.file != NATIVE]
+    if in_python:
+        frame = next((one for one in in_python if not _WRAPPER.search(one.function)), in_python[0])
+        return f"{frame.package}.{frame.function}"
+    return beneath[0].function if beneath and beneath[0].function not in (OPERATOR, UNNAMED) else None
+
+
+def _work(beneath: Stack) -> Work:
+    if not beneath:
+        return Work.PYTHON
+    files = [frame.file.replace("\\", "/") for frame in beneath]
+    if any(map(_FILES_OF_NO_ARITHMETIC.search, files)):
+        return Work.LIBRARY
+    if any(map(_MODEL_FILES.search, files)):
+        return Work.MODEL
+    first = beneath[0]
+    if first.package == "builtins" or first.function in _METHODS_OF_BUILT_INS:
+        return Work.PYTHON
+    if not first.package or any(frame.package.startswith(_TENSOR_PACKAGES) for frame in beneath):
+        return Work.TENSORS
+    return Work.LIBRARY
