@@ -132,7 +132,8 @@ def test_accumulated_batches_make_one_step(profiler, plant, sized, knows_the_mod
 
 
 def test_an_optimizer_that_never_steps_is_pointed_out(profiler, warned):
-    profiler.attach(model := Net(), optimizer=Descent(Net().parameters()))
+    unused = Descent(Net().parameters())  # the profiler does not keep it alive
+    profiler.attach(model := Net(), optimizer=unused)
     in_use = Descent(model.parameters())
     with profiler:
         for batch in profiler.iterate(loader(3)):
