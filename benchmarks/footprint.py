@@ -48,6 +48,8 @@ class CycleProbe(Callback):
             self.resident.append(psutil.Process().memory_info().rss)
 
     def close(self, state, logger):
+        if not self.folder.exists():  # Composer closes its callbacks again at exit
+            return
         self.trace_bytes = [
             Path(trace["path"]).stat().st_size for trace in load(self.folder).to_dict()["traces"]
         ]

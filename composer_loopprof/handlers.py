@@ -59,18 +59,18 @@ class TraceHandler:
     def post_close(self) -> None:
         """Is called after `close`."""
 
-    def _ignore(self, state: Any, logger: Any) -> None:
+    def _composer_event(self, state: Any, logger: Any) -> None:
         """Does nothing. Under Composer, override it to act on this event."""
 
-    init = before_load = after_load = fit_start = iteration_start = epoch_start = _ignore
-    before_dataloader = after_dataloader = batch_start = before_train_batch = before_forward = _ignore
-    after_forward = before_loss = after_loss = before_backward = after_backward = _ignore
-    after_train_batch = batch_end = batch_checkpoint = epoch_end = epoch_checkpoint = _ignore
-    iteration_end = iteration_checkpoint = fit_end = eval_before_all = eval_start = _ignore
-    eval_batch_start = eval_before_forward = eval_after_forward = eval_batch_end = eval_end = _ignore
-    eval_after_all = eval_standalone_start = eval_standalone_end = predict_start = _ignore
-    predict_batch_start = predict_before_forward = predict_after_forward = predict_batch_end = _ignore
-    predict_end = close = _ignore
+    init = before_load = after_load = fit_start = iteration_start = epoch_start = _composer_event
+    before_dataloader = after_dataloader = batch_start = before_train_batch = before_forward = _composer_event
+    after_forward = before_loss = after_loss = before_backward = after_backward = _composer_event
+    after_train_batch = batch_end = batch_checkpoint = epoch_end = epoch_checkpoint = _composer_event
+    iteration_end = iteration_checkpoint = fit_end = eval_before_all = eval_start = _composer_event
+    eval_batch_start = eval_before_forward = eval_after_forward = eval_batch_end = eval_end = _composer_event
+    eval_after_all = eval_standalone_start = eval_standalone_end = predict_start = _composer_event
+    predict_batch_start = predict_before_forward = predict_after_forward = predict_batch_end = _composer_event
+    predict_end = close = _composer_event
 
 
 class JSONTraceHandler(TraceHandler):

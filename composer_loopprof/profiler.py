@@ -48,8 +48,9 @@ class Profiler:
 
     Args:
         schedule: Says for each step whether it is traced: `auto_schedule()`, `cyclic_schedule(...)`,
-            `torch.profiler.schedule(...)` or your own function of the state. By default, steps 1 to 4 of
-            each epoch are traced; after ten such cycles, only while tracing has cost under 1% of the run.
+            `torch.profiler.schedule(...)` or your own function of a state that has `dataloader_len` and
+            `timestamp.epoch`, `.batch` and `.batch_in_epoch`. By default, steps 1 to 4 of each epoch are
+            traced; after ten such cycles, only while tracing has cost under 1% of the run.
         trace_handlers: One `TraceHandler` or several, which are told of markers and of saved traces.
         sys_prof_cpu: Whether to sample the CPU's load.
         sys_prof_memory: Whether to sample the node's memory and swap.

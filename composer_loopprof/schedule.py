@@ -16,6 +16,10 @@ class ProfilerAction(Enum):
         WARMUP: It runs under torch.profiler, and is left out of the trace.
         ACTIVE: It is in the trace.
         ACTIVE_AND_SAVE: It is the trace's last step.
+
+    Example:
+        >>> def step_100(state):
+        ...     return ProfilerAction.ACTIVE_AND_SAVE if state.timestamp.batch == 100 else ProfilerAction.SKIP
     """
 
     SKIP = "skip"

@@ -34,7 +34,11 @@ class Summary:
         return self._analysis.report
 
     def to_csv(self) -> str:
-        """Returns the timings of all streams as one CSV table."""
+        """Returns the timings of all streams as one CSV table.
+
+        Example:
+            >>> Path("timings.csv").write_text(summary.to_csv(), encoding="utf-8")
+        """
         return render_csv(self.to_dict())
 
     def to_html(self) -> str:

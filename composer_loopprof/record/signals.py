@@ -51,6 +51,7 @@ def raise_later(error: BaseException) -> None:
 
     # A real signal, because the job may by then be asleep.
     timer = threading.Timer(_RAISE_AFTER_S, signal.pthread_kill, (threading.get_ident(), _SPARE_SIGNAL))
+    timer.name = "loopprof-signal"
     interrupter = Interrupter(raise_it)
     timer.start()
 

@@ -41,6 +41,7 @@ class Attempt:
         self._size = 0
         self._unwritten = bytearray()
         self._uploaded_at = float("-inf")
+        self._least_pause_s = UPLOAD_EVERY_S
 
     @property
     def record(self) -> Path:
@@ -92,6 +93,10 @@ class Attempt:
     def _create_in_place(self) -> bool:
         try:
             self._create()
+        except OSError:  # it may pass, and then the record should be as fresh there as any other
+            self._least_pause_s = 0
+            return False
+        try:
             frames.append(self.record, Chunk())
         except OSError:
             with suppress(OSError):
@@ -100,7 +105,7 @@ class Attempt:
         return True
 
     def upload_record_if_due(self) -> None:
-        pause = max(UPLOAD_EVERY_S, self._size / UPLOAD_BYTES_PER_S)
+        pause = max(self._least_pause_s, self._size / UPLOAD_BYTES_PER_S)
         if self.remote and self.opened.is_set() and time.monotonic() - self._uploaded_at > pause:
             self.upload_record()
 

@@ -27,6 +27,7 @@ from ..traces.pending import Mark
 from .budget import FREE_CYCLES, SHARE, Budget
 from .cycle import MAX_MARKS, Counters, Cycle
 from .exporter import Exporter
+from .heap import HeapTrimmer
 from .memory_watch import MemoryWatch
 from .pacing import Pacing
 from .requests import TraceRequest
@@ -60,6 +61,7 @@ class Tracer:
         # Whether there has been a trace, or a warning that says why not.
         self.has_tried = False
         self._budget, self._pacing = Budget(), Pacing()
+        self._heap = HeapTrimmer()
         self._failed_schedule: object = None
         self._memory_watch: MemoryWatch | None = None
         # Set once the job's GPU is found. Cycles that begin after that record its kernels.
@@ -194,7 +196,9 @@ class Tracer:
             self._cut_at_limit()
 
     def _cut_at_limit(self) -> None:
-        limits = f"{MAX_CYCLE_STEPS:,} steps, {MAX_MARKS:,} markers or {MAX_CYCLE_BYTES / 1e9:g} GB"
+        limits = (
+            f"{MAX_CYCLE_STEPS:,} steps, {MAX_MARKS:,} markers or an estimated {MAX_CYCLE_BYTES / 1e9:g} GB"
+        )
         self._cut("long cycle", f"a cycle reached a limit ({limits}).")
 
     def _cut_at_compile(self) -> None:
@@ -310,6 +314,7 @@ class Tracer:
                     note, cycle.end_marks(ended), cycle.thread_names, session, self._timestamp()
                 )
             del session  # freeing its events takes time too
+            self._heap.cycle_ended()
         if request := cycle.request:
             request.steps_left -= len(cycle.steps)
             request.is_done = request.steps_left <= 0

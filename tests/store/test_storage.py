@@ -45,7 +45,11 @@ def test_a_folder_that_can_be_made_later_gets_the_whole_run(warned):
         Path("file").unlink()
 
     Path("file").touch()
-    fit(Profiler(EVERY_THIRD, folder="file/run"), at={4: mend})
+
+    def see_the_record():  # long before the end, or a kill would lose it
+        wait_for(lambda: list(Path("file/run").rglob("*.record")), seconds=25)
+
+    fit(Profiler(EVERY_THIRD, folder="file/run"), at={4: mend, 8: see_the_record})
     assert steps("file/run") == 9 and len(report("file/run")["traces"]) == 3
 
 
