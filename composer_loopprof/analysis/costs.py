@@ -9,6 +9,7 @@ import numpy as np
 
 from ..phases import PHASES
 from ..text import counted, duration
+from ..traces.digest import Digest
 from .patterns import ENOUGH_S, LEAST_MEDIAN_S, LEAST_REPEATED_S, Spikes, spikes_in
 from .streams import Stream
 
@@ -105,12 +106,14 @@ def callback_costs(stream: Stream) -> Iterator[Cost]:
             )
 
 
-def costs_of(stream: Stream) -> list[Cost]:
+def costs_of(stream: Stream, digest: Digest) -> list[Cost]:
     """Cuts all of a stream's time but the profiler's own into parts."""
     least = _LEAST_SHARE * stream.steady_s
     phases = {name: stream.paced[:, index].copy() for index, name in enumerate(PHASES) if name != "profiler"}
-    # Data wait is lost only once the GPU has run out of queued work.
-    phases["data"] = np.minimum(phases["data"], stream.phases[:, _DATA])
+    if stream.is_paced_by_device:
+        # Data wait is lost only once the GPU has run out of queued work, the loader's own included.
+        idle = (phases["data"] - stream.is_step * _loader_kernels_s(digest)).clip(0)
+        phases["data"] = np.minimum(idle, stream.phases[:, _DATA])
     costs = []
     for cost in callback_costs(stream):
         if cost.phase not in ("checkpoint", "profiler") and cost.seconds.sum() >= least:
@@ -129,6 +132,11 @@ def costs_of(stream: Stream) -> list[Cost]:
         waits[stream.is_first], data.seconds = split_epoch_starts(data)
         pauses.append(Cost(stream, "epoch_start", "data", "data", waits))
     return costs + pauses
+
+
+def _loader_kernels_s(digest: Digest) -> float:
+    """Gives the time in a traced step of the kernels that the loader launches, as for batch transforms."""
+    return sum(row.self_s for row in digest.kernels if row.place[0] == "data") / (digest.steps or 1)
 
 
 def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarray:

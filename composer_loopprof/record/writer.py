@@ -147,8 +147,8 @@ class RecordWriter:
             for name, value in quantities.items():
                 self.add("quantities", (position, self.intern("quantity", name), value))
 
-    def add_counters(self, counters: Counters) -> None:
-        now = (clock.now() - self.origin) / 1e9
+    def add_counters(self, counters: Counters, at: int | None = None) -> None:
+        now = ((clock.now() if at is None else at) - self.origin) / 1e9
         for name, values in counters.items():
             for key, value in values.items():
                 self.add("samples", (now, _COUNTER_IDS[name, key], value))

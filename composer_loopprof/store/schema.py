@@ -33,6 +33,8 @@ DEVICE_CALL = np.dtype([("row", "<i8"), ("label", "<u2"), ("seconds", "<f4")])
 SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
 # What a step worked on, such as 32 of "samples".
 QUANTITY = np.dtype([("row", "<i8"), ("quantity", "<u2"), ("value", "<f8")])
+# The quantity for how often torch's CUDA allocator had to free its cache in a step.
+ALLOCATOR_RETRIES = "allocator_retries"
 # The loop was seen at a stack, which stands for `seconds`. `marker` is the label of the innermost open
 # marker, or else of no marker at all. A loader's worker knows no row, so its samples have a time.
 STACK_SAMPLE = np.dtype(
@@ -102,6 +104,7 @@ COUNTERS = (
     ("memory/cuda", "allocated_gb"),
     ("memory/cuda", "reserved_gb"),
     ("gpu", "utilization_percent"),
+    ("gpu", "clock_mhz"),
 )
 
 

@@ -1,7 +1,6 @@
 """Device time, against a simulated asynchronous device and, where there is one, a real GPU."""
 
 import time
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -10,58 +9,8 @@ from pytest import approx
 
 from composer_loopprof import Profiler, cyclic_schedule, load
 from tests.support.core import open_pass, recorded, short_run, step
+from tests.support.simulated_gpu import SimulatedGpu
 from tests.support.traces import names, spans, trace_paths
-
-
-class SimulatedGpu:
-    """One stream. Work starts when the work before it is done; the host waits only if it asks to."""
-
-    def __init__(self, monkeypatch):
-        self.now = self.free_at = self.events_made = 0
-        self.is_capturing = False
-        self.devices_used = set()
-        gpu = self
-
-        class Event:
-            def __init__(self, enable_timing):
-                gpu.events_made += 1
-
-            def record(self, stream):
-                assert not gpu.is_capturing
-                self.time = max(gpu.now, gpu.free_at)
-
-            def query(self):
-                assert not gpu.is_capturing
-                return self.time <= gpu.now
-
-            def elapsed_time(self, later):
-                assert self.query() and later.query()
-                return (later.time - self.time) / 1e6
-
-        books = {f"{kind}_bytes": {"all": {"current": 10**9}} for kind in ("allocated", "reserved")}
-        stand_ins = {
-            "Event": Event,
-            "current_device": lambda: 0,
-            "device": lambda device: nullcontext(),
-            "current_stream": self.devices_used.add,
-            "is_current_stream_capturing": lambda: self.is_capturing,
-            "get_device_name": lambda device: self.devices_used.add(device) or "simulated",
-            "memory_stats_as_nested_dict": lambda device: self.devices_used.add(device) or books,
-            "utilization": lambda device: self.devices_used.add(device) or 50,
-            "synchronize": lambda *_: pytest.fail("synchronized"),
-        }
-        for name, stand_in in stand_ins.items():
-            monkeypatch.setattr(torch.cuda, name, stand_in)
-        monkeypatch.setattr("composer_loopprof.record.clock.now", lambda: self.now)
-
-    def launch(self, seconds):
-        self.free_at = max(self.now, self.free_at) + round(seconds * 1e9)
-
-    def wait(self):
-        self.now = max(self.now, self.free_at)
-
-    def sleep(self, seconds):
-        self.now += round(seconds * 1e9)
 
 
 def real_gpu():
@@ -141,8 +90,7 @@ def test_cuda_is_left_alone_during_graph_capture(monkeypatch, warned):
 
 
 def test_a_cpu_run_leaves_cuda_alone_and_reports_no_device_time(monkeypatch):
-    gpu = SimulatedGpu(monkeypatch)
-    monkeypatch.setattr("composer_loopprof.record.clock.now", time.perf_counter_ns)
+    gpu = SimulatedGpu(monkeypatch, is_in_use=False)
     short_run(Profiler())
     train = load("run").to_dict()["streams"]["train"]
     assert not gpu.events_made and not gpu.devices_used

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from .base import Context, Finding
 from .callbacks import slow_callback
 from .code import slow_code
+from .device import allocator_retries, throttled_clock
 from .gpu.busy import exposed_communication, full_precision, slow_copies
 from .gpu.idle import gpu_idle, host_sync
-from .input import epoch_start_stall, input_bound, input_bound_in_trace
+from .input import epoch_start_stall, input_bound, input_bound_in_trace, wait_that_drains_the_queue
 from .late_ranks import late_at_collectives
 from .memory import memory_growth
 from .merging import one_per_cause
@@ -24,9 +25,12 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     gc_pauses,
     slow_checkpoint,
     epoch_start_stall,
+    allocator_retries,
+    throttled_clock,
     slowdown,
     stalls,
     input_bound,
+    wait_that_drains_the_queue,
     input_bound_in_trace,
     slow_callback,
     slow_code,

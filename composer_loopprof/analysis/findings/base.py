@@ -118,7 +118,7 @@ class Context:
         self.run_s = sum(stream.steady_s for stream in streams)
         # The findings of the rules so far, one for each cause.
         self.found: list[Finding] = []
-        self._costs = [cost for stream in self.streams for cost in costs_of(stream)]
+        self._costs = [cost for stream in self.streams for cost in costs_of(stream, digests[stream.name])]
 
     def costs(self, *kinds: str) -> list[Cost]:
         """Gives every stream's parts of these kinds."""

@@ -4,16 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...phases import PHASES
 from ...text import counted, duration
 from ..patterns import LEAST_MEDIAN_S, LEAST_REPEATED_S
 from ..streams import Stream
 from .base import Context, Finding
+from .gpu.traced import traced_gpus
 
 # Some wait is normal, and workers cost memory.
 INPUT_SHARE = 0.1
 # To advise where the number of cores is unknown.
 _MOST_WORKERS = 8
 _CHEAPER = "decode, resize or tokenize once ahead of training, or keep the data on a faster disk."
+_MAY_BE_WORK = (
+    " That is a wait for the batch, unless the loader runs transforms on the GPU; only a trace can tell."
+)
+_DATA = PHASES.index("data")
 
 
 def input_bound(context: Context) -> Iterator[Finding]:
@@ -23,13 +29,39 @@ def input_bound(context: Context) -> Iterator[Finding]:
             continue
         stream, is_on_host = data.stream, not data.stream.is_paced_by_device
         wait, step = float(data.usual.mean()), float(stream.seconds[stream.is_usual].mean())
-        if uneven := data.describe_uneven(" for the batch"):
+        uneven, remarks = data.describe_uneven(" for the batch"), ""
+        if not is_on_host and not context.digests[stream.name].gpu:
+            size = data.describe_uneven(" in data") or f"{duration(wait)} of a {duration(step)} step in data"
+            evidence, remarks = f"In {stream.name}, the GPU spends {size}", _MAY_BE_WORK
+        elif uneven:
             evidence = f"In {stream.name}, the {'loop' if is_on_host else 'GPU'} waits {uneven}"
         else:
             who = "each step waits" if is_on_host else "in each step the GPU waits"
             evidence = f"In {stream.name}, {who} {duration(wait)} of its {duration(step)} for the batch"
         advice = _input_advice(stream, wait, step - wait)
-        yield Finding.about(data, "input_bound", "Steps wait for data", data.total_s, evidence, advice)
+        title = "Steps wait for data"
+        yield Finding.about(data, "input_bound", title, data.total_s, evidence, advice, remarks=remarks)
+
+
+def wait_that_drains_the_queue(context: Context) -> Iterator[Finding]:
+    """Finds a data wait that queued work covers, and after which the GPU runs dry in another phase.
+
+    Without the wait, the host would be further ahead. That holds only if it never waits for the GPU.
+    """
+    for traced in traced_gpus(context):
+        stream, digest = traced.stream, traced.digest
+        if not stream or not stream.is_paced_by_device or not traced.detail or traced.sources("host_sync"):
+            continue
+        wait, step = float(np.median(stream.phases[stream.is_usual, _DATA])), stream.usual_step_s
+        is_covered = traced.idle_causes["data"] < 0.1 * wait * digest.steps
+        lost = min(wait, traced.unexplained_idle_s / digest.steps)
+        if is_covered and context.matters(seconds := lost * stream.step_count, INPUT_SHARE):
+            evidence = (
+                f"In {stream.name}, each step waits {duration(wait)} for the batch. That uses up the GPU's "
+                f"queue, so later in the step the GPU is idle for {duration(lost)}"
+            )
+            advice = _input_advice(stream, wait, step - wait)
+            yield Finding("input_bound", "Steps wait for data", stream, "data", seconds, evidence, advice)
 
 
 def input_bound_in_trace(context: Context) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The sources of data beside the timeline, one in each file."""
 
+from .allocator import AllocatorWatch
 from .base import Collector, Context
 from .device import DeviceClock
 from .garbage import GarbageCollections
@@ -12,6 +13,7 @@ __all__ = ["COLLECTORS", "Collector", "Context"]
 COLLECTORS: list[type[Collector]] = [
     DeviceClock,
     SystemCounters,
+    AllocatorWatch,
     GarbageCollections,
     HeartbeatWriter,
     StackSampler,

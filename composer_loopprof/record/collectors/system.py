@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import psutil
 import torch
 
 from ...tracing.cycle import Counters
 from ..recording import Recording
+from .allocator import memory_counters
 from .base import Collector, Context
 
 
@@ -40,14 +42,15 @@ class SystemCounters(Collector):
 
     def use_gpu(self, device: int) -> None:
         self._cuda_device = device
-        self._readers |= {"GPU memory": self._gpu_memory, "GPU utilization": self._gpu_utilization}
+        self._readers |= {"GPU memory": self._gpu_memory, "GPU activity": self._gpu_activity}
 
     def stop(self, succeeded: bool) -> None:
         self._readers = {}
 
     def tick(self) -> None:
         context, counters = self.context, self._read()
-        context.writer.add_counters(counters)
+        # The record gets the GPU's memory from the ends of steps, where it can show a leak.
+        context.writer.add_counters({k: v for k, v in counters.items() if k != "memory/cuda"})
         counters = self._asked_for(counters)
         context.tracer.add_counters(counters)
         if context.tracer.cycle:
@@ -119,17 +122,13 @@ class SystemCounters(Collector):
 
     def _gpu_memory(self) -> Counters:
         # The allocator's own books: no call to CUDA, so safe during another thread's graph capture.
-        books = torch.cuda.memory_stats_as_nested_dict(self._cuda_device)
-        return {
-            "memory/cuda": {
-                f"{kind}_gb": books[f"{kind}_bytes"]["all"]["current"] / 1e9
-                for kind in ("allocated", "reserved")
-            }
-        }
+        return memory_counters(torch.cuda.memory_stats_as_nested_dict(self._cuda_device))
 
-    def _gpu_utilization(self) -> Counters:
-        try:
-            return {"gpu": {"utilization_percent": torch.cuda.utilization(self._cuda_device)}}
-        except ImportError:  # NVML is optional
-            self._readers.pop("GPU utilization", None)
-            return {}
+    def _gpu_activity(self) -> Counters:
+        values: dict[str, float] = {}
+        with suppress(Exception):  # NVML has no answer for a MIG slice, or in some containers
+            values["utilization_percent"] = torch.cuda.utilization(self._cuda_device)
+            values["clock_mhz"] = torch.cuda.clock_rate(self._cuda_device)
+        if not values:
+            self._readers.pop("GPU activity", None)
+        return {"gpu": values}
