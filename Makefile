@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
 BENCHMARKS ?= whole_job untraced cycles release footprint report reading finishing quickstart hosts findings ranks page
+GPU_PYTHON ?= $(BIN)/python
 ROUNDS ?= 200
 SEED ?= 0
 STOCK_RUNS ?= 0
@@ -19,13 +20,16 @@ test-newest: .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
 	$(INSTALL) --python .venv-newest/bin/python --upgrade -e . --group test --group hosts
 	.venv-newest/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile \
-		tests/hosts tests/record tests/tracing tests/store \
+		tests/hosts tests/gpu tests/record tests/tracing tests/store \
 		tests/test_released_surface.py tests/cli tests/config
 
-test-gpu: .venv/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device')"
-	$(BIN)/python -m pytest -m gpu
-	$(MAKE) bench BENCHMARKS="untraced cycles"
+# With GPU_PYTHON=python3 it installs nothing, and uses that interpreter's torch and trainers.
+test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export CUDA_VISIBLE_DEVICES ?= 0
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.dev)
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device')"
+	@status=0; $(GPU_PYTHON) -m pytest -m gpu -rs tests/gpu || status=1; \
+		$(GPU_PYTHON) -m benchmarks.gpu || status=1; exit $$status
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -191,7 +191,11 @@ class Stream:
         is_usual = self.is_step & ~self.is_start_up
         conditions = [~self.is_traced]
         if self.is_paced_by_device:
-            conditions.append(self.has_device_time)
+            # A cycle ends by emptying the GPU's queue, so nothing covers the next step's start.
+            follows_cycle = np.zeros(len(self.rows), bool)
+            steps = np.flatnonzero(self.is_step)
+            follows_cycle[steps[1:]] = self.is_traced[steps[:-1]]
+            conditions += [self.has_device_time, ~follows_cycle]
         for condition in conditions:
             if (is_usual & condition).any():
                 is_usual &= condition

@@ -1,6 +1,7 @@
 """Plain loops whose steps are given as work for the simulated GPU."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 
 from pytest import approx
 
@@ -58,4 +59,4 @@ def kinds(report):
 def first_row(text, header):
     """Gives the words of the line that follows the first line with this header."""
     lines = [line.split() for line in text.splitlines()]
-    return next(row for above, row in zip(lines, lines[1:], strict=False) if above[: len(header)] == header)
+    return next(row for above, row in pairwise(lines) if above[: len(header)] == header)

@@ -102,6 +102,14 @@ def test_a_covered_wait_costs_time_if_it_uses_up_the_queue(gpu, data_ms, waits, 
     assert lost_s / 40 == ms(lost_ms, within=2)
 
 
+def test_without_a_trace_a_covered_wait_is_not_passed_as_harmless(gpu):
+    loop = Loop(gpu)
+    report = loop.run(
+        lambda _: loop.forward_and_backward() or gpu.wait() or gpu.launch(0.1), lambda: gpu.sleep(0.05)
+    )
+    assert kinds(report) == [] and any("may have run dry" in line for line in report["not_checked"])
+
+
 @pytest.mark.parametrize("is_traced", [True, False])
 def test_the_loaders_own_kernels_are_not_called_idle_time(gpu, is_traced):
     def transform():
@@ -134,7 +142,7 @@ def test_steps_are_as_long_as_on_the_gpu_when_the_host_runs_ahead(gpu):
     assert (train["step"]["p50_s"], train["step"]["device"]["p50_s"]) == (ms(1), ms(50))
     slowest = train["slowest_steps"][0]
     assert (slowest["step"], slowest["device_s"], slowest["cause"]) == (33, ms(120), "forward")
-    assert "median step 50.0 ms on the GPU" in text and first_row(text, ["slowest", "step"])[0] == "33"
+    assert "median step 50 ms on the GPU" in text and first_row(text, ["slowest", "step"])[0] == "33"
     assert kinds(report) == []
 
 

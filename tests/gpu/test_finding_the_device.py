@@ -65,7 +65,7 @@ def test_another_accelerator_gets_a_warning_and_no_finding_from_host_time(monkey
     assert report["streams"]["train"]["phases"]["data"]["share"] > 0.8
     assert kinds(report) == [] and not gpu.events_made
     assert len(report["warnings"]) == len(warned) == 1 and f"runs on {(device or 'xpu').upper()}" in warned[0]
-    assert "Nothing to fix" not in str(load("run"))
+    assert "no all-clear" in str(load("run"))
 
 
 def test_looking_for_the_device_keeps_no_trainer_alive():

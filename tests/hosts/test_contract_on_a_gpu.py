@@ -66,8 +66,11 @@ def test_work_is_charged_to_the_part_that_launched_it(make_job, gpu, capsys):
     assert train["phases"]["backward"]["p50_s"] < 1, "the host only launches it"
     assert train["step"]["device"]["count"] == 2 * BATCHES
     assert report["streams"][job.eval_stream]["phases"]["forward"]["device"]["p50_s"] == approx(20, abs=0.5)
-    kernels = {row["name"]: row["phase"] for row in train["kernels"] if row["name"] in KERNEL_S}
-    assert kernels == {name.removesuffix("s"): name for name in expected}
+    # Those that the warm-up step left in the queue are in no phase.
+    kernels = {
+        (row["name"], row["phase"]) for row in train["kernels"] if row["name"] in KERNEL_S and row["phase"]
+    }
+    assert kernels == {(name.removesuffix("s"), name) for name in expected}
     blamed = [finding["subject"] for finding in report["findings"] if finding["kind"] == "slow_callback"]
     assert blamed == ([job.slow_callback[0]] if job.slow_callback else [])
     assert not [finding for finding in report["findings"] if finding["kind"] == "input_bound"]

@@ -35,7 +35,7 @@ class SimulatedGpu:
         self.allocated, self.retries, self.megahertz, self.utilization = 10**9, 0, 1_980, 100
         self.devices_used = set()
         self.events_made = self.events_alive = 0
-        self.trace = SimulatedTrace(self, monkeypatch)
+        self.trace = SimulatedTrace(self, monkeypatch, QUEUE_LENGTH)
         self._began, self._planted, self._free_at = time.perf_counter_ns(), 0, 0
         self._queue = deque(maxlen=QUEUE_LENGTH)  # when each of the latest kernels ends
         self._patch("composer_loopprof.record.clock.now", self.now)
@@ -117,7 +117,9 @@ class SimulatedGpu:
             "current_stream": on_device(lambda: "stream"),
             "is_current_stream_capturing": lambda: self.is_capturing,
             "get_device_name": on_device(lambda: "simulated"),
-            "get_device_properties": on_device(lambda: SimpleNamespace(name="simulated", total_memory=MEMORY_BYTES)),
+            "get_device_properties": on_device(
+                lambda: SimpleNamespace(name="simulated", total_memory=MEMORY_BYTES)
+            ),
             "memory_reserved": lambda device: self.allocated * (self.is_in_use and device == self.index),
             "memory_stats_as_nested_dict": on_device(books),
             "utilization": on_device(lambda: self.utilization),

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections import deque
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,14 +16,17 @@ _MARGIN_NS = 20_000
 
 
 class SimulatedTrace:
-    def __init__(self, gpu, monkeypatch):
+    def __init__(self, gpu, monkeypatch, queue_length):
         self._gpu = gpu
         self._is_on = False
+        self._recent_work = deque(maxlen=queue_length)
         profile = torch.profiler.profile
         start, stop, export = profile.start_trace, profile.stop_trace, profile.export_chrome_trace
 
         def start_trace(session):
             self._calls, self._moments = [], []
+            # As in a real trace, work that is still queued shows without its launch.
+            self._carried_over = [work for work in self._recent_work if work[3] > self._gpu.now()]
             self._note_the_time()
             start(session)
             self._has_kernels, self._is_on = ProfilerActivity.CUDA in session.activities, True
@@ -57,6 +61,8 @@ class SimulatedTrace:
 
     def add_call(self, name, start, end, work=None):
         """Notes a call of CUDA's runtime, and the work that it queued."""
+        if work:
+            self._recent_work.append(work)
         if self._is_on and self._has_kernels:
             self._calls.append((name, threading.get_native_id(), start, end, work))
 
@@ -80,8 +86,10 @@ class SimulatedTrace:
             event = {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, "args": details}
             trace["traceEvents"].append(event | times)
 
-        for number, (name, thread, start, end, work) in enumerate(self._calls, start=1):
-            add("cuda_runtime", name, pid, thread, start, end, correlation=number)
+        earlier = [(None, 0, 0, 0, work) for work in self._carried_over if self._has_kernels]
+        for number, (name, thread, start, end, work) in enumerate([*earlier, *self._calls], start=1):
+            if name:
+                add("cuda_runtime", name, pid, thread, start, end, correlation=number)
             if work:
                 category, name, start, end, details = work
                 add(category, name, self._gpu.index, 7, start, end, correlation=number, **details)

@@ -1,8 +1,10 @@
 """What could not be seen in a run, and how to see it."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ...text import counted, duration
+from ..findings.input import INPUT_SHARE
 from ..findings.slowdown import LEAST_STEPS
 from ..report import Report
 from ..run import RunData
@@ -20,7 +22,8 @@ def add_not_checked(report: Report, data: RunData) -> None:
 def _time_in_no_phase(report: Report, data: RunData) -> Iterator[str]:
     run_s = sum(stream.wall_s for stream in data.streams)
     for name, stream in report["streams"].items():
-        other = stream["phases"].get("other")
+        other: Any = stream["phases"].get("other")
+        other = other["device"] if other and "device" in stream["step"] else other
         if not other or other["total_s"] < UNEXPLAINED_SHARE * run_s:
             continue
         explained_s = sum(row["seconds"] for row in report["findings"] if row["stream"] == name)
@@ -49,6 +52,16 @@ def _no_trace(report: Report, data: RunData) -> Iterator[str]:
         yield f"{what}: this rank has no trace. Give it a schedule, or use `loopprof capture` while it runs."
 
 
+def _covered_data_wait(report: Report, data: RunData) -> Iterator[str]:
+    for name, stream in report["streams"].items():
+        covered_s = stream.get("data_wait", {}).get("covered_s", 0.0)
+        if covered_s >= INPUT_SHARE * stream["wall_s"] > 0 and not data.digests[name].gpu and stream["steps"]:
+            yield (
+                f"The cost of {duration(covered_s)} of data wait in {name}: the GPU had queued work, but may "
+                "have run dry later in the step. A trace would tell."
+            )
+
+
 def _other_ranks(report: Report, data: RunData) -> Iterator[str]:
     world_size = data.run.header.world_size
     if len(data.ranks) < world_size:
@@ -64,6 +77,7 @@ BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _too_few_steps,
     unseen_lines,
     _no_trace,
+    _covered_data_wait,
     _other_ranks,
     unmatched_collectives,
 ]

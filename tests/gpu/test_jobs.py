@@ -1,0 +1,106 @@
+"""Real jobs on a real GPU, for `make test-gpu`. Everywhere else they run on the simulated one."""
+
+import gc
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from benchmarks import gpu, gpu_jobs
+from benchmarks.gpu_jobs import COMPUTE_BOUND, LAUNCH_BOUND, PAGEABLE_COPIES, STRAY_SYNC, Job
+from composer_loopprof import Profiler, cyclic_schedule, load
+
+from .cards import CARDS, card_of
+
+TRACED_STEPS = 3
+ABOUT_WAITING = {"input_bound", "host_sync", "gpu_idle", "slow_copies", "slow_callback"}
+
+
+@pytest.fixture(params=CARDS)
+def card(request):
+    with card_of(request.param) as card:
+        yield card
+
+
+def report_of(host, job, card):
+    if host != "plain":
+        pytest.importorskip(host)
+    getattr(gpu_jobs, host)(
+        job, card, Profiler(cyclic_schedule(skip_first=10, active=TRACED_STEPS), folder="run")
+    )
+    print(summary := load("run"))
+    return summary.to_dict()
+
+
+@pytest.mark.parametrize("host", ["plain", "composer", "transformers"])
+def test_a_busy_gpus_phases_are_as_long_as_their_kernels(host, card):
+    report = report_of(host, COMPUTE_BOUND, card)
+    train = report["streams"]["train"]
+    for phase in ("forward", "backward"):
+        kernels_s = sum(row["self_s"] for row in train["kernels"] if row["phase"] == phase)
+        assert train["phases"][phase]["device"]["p50_s"] == approx(kernels_s / TRACED_STEPS, rel=0.15)
+    assert (
+        max(train["phases"], key=lambda phase: train["phases"][phase]["device"]["p50_s"] or 0) == "backward"
+    )
+    assert sum(row["device"]["total_s"] for row in train["phases"].values()) == approx(
+        train["wall_s"], rel=0.1
+    )
+    assert report["run"]["machine"]["gpu_memory_gb"] > 1 and report["warnings"] == []
+    if host == "plain":  # the trainers wait for the loss in every step
+        assert not ABOUT_WAITING & {finding["kind"] for finding in report["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("job", "kind", "words"),
+    [
+        pytest.param(LAUNCH_BOUND, "gpu_idle", "Launch less", id="launch-bound"),
+        pytest.param(STRAY_SYNC, "host_sync", "aten::item", id="stray sync"),
+        pytest.param(PAGEABLE_COPIES, "slow_copies", "pin_memory", id="pageable copies"),
+    ],
+)
+def test_the_bottleneck_is_the_first_finding(job, kind, words, card):
+    first, *_ = (one for one in report_of("plain", job, card)["findings"] if one["kind"] in ABOUT_WAITING)
+    assert first["kind"] == kind and words in first["evidence"] + first["advice"]
+
+
+@pytest.mark.parametrize("host", ["plain", "transformers"])
+def test_workers_that_start_after_training_survive(host, card):
+    gc.collect()  # so that the workers can find only this job's garbage
+    report = report_of(host, Job(large_layers=1, evaluation_workers=2), card)
+    assert report["streams"]["eval"]["steps"] == 4 and report["warnings"] == []
+
+
+FAILING_JOB = """
+import sys
+from benchmarks.gpu_jobs import Job, plain
+from composer_loopprof import Profiler, cyclic_schedule
+from tests.gpu.cards import card_of
+
+with card_of(sys.argv[1]) as card:
+    plain(Job(large_layers=1, reads_a_value=True, bad_token_at=3), card, Profiler(cyclic_schedule(), folder="run"))
+"""
+
+
+@pytest.mark.parametrize("kind", CARDS)
+def test_a_device_side_assert_keeps_its_exception_its_exit_status_and_the_partial_trace(kind):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    job = subprocess.run(
+        [sys.executable, "-c", FAILING_JOB, kind], capture_output=True, text=True, env=environment
+    )
+    assert job.returncode == 1, job.stderr
+    traceback = job.stderr.rpartition("Traceback (most recent call last)")[2]
+    assert "in forward" in traceback and "CUDA error" in traceback
+    assert [(trace["steps"], trace["partial"]) for trace in load("run").to_dict()["traces"]] == [
+        ([1, 2, 3], True)
+    ]
+
+
+def test_the_benchmark_runs():
+    with card_of("simulated") as card:
+        rows = gpu.measure(replace(card, steps=8), rounds=1)
+    ratios = [float(result.partition("x")[0]) for _, result, _, _ in rows if "x" in result]
+    assert ratios == [approx(1, rel=0.5)] * 4
