@@ -15,7 +15,7 @@ def without_findings(report: Report) -> str:
     if not any(stream["steps"] for stream in report["streams"].values()):
         return "No finding, as no step has been timed."
     if (run := report["run"]) and (device := run["machine"].get("untimed_device")):
-        return f"That is no all-clear: the work of {device.upper()} devices cannot be timed, and was not checked."
+        return f"That is no all-clear: work on {device.upper()} cannot be timed, and was not checked."
     if run and len(run["ranks"]) < run["world_size"]:
         return f"No finding on the ranks that have a record. The others were not checked. {_bound(report)}"
     if unwell := _UNWELL.get(report.get("state") or ""):

@@ -81,7 +81,8 @@ from composer_loopprof import Profiler, cyclic_schedule
 from tests.gpu.cards import card_of
 
 with card_of(sys.argv[1]) as card:
-    plain(Job(large_layers=1, reads_a_value=True, bad_token_at=3), card, Profiler(cyclic_schedule(), folder="run"))
+    job = Job(large_layers=1, reads_a_value=True, bad_token_at=3)
+    plain(job, card, Profiler(cyclic_schedule(), folder="run"))
 """
 
 

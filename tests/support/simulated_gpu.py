@@ -110,6 +110,7 @@ class SimulatedGpu:
 
         return {
             "Event": _event_class(self),
+            "is_available": lambda: False,  # so that trainers leave their tensors on the CPU
             "is_initialized": lambda: self.is_in_use,
             "device_count": lambda: self.index + 1,
             "current_device": lambda: self.current,
