@@ -39,6 +39,8 @@ class SimulatedGpu:
         self._began, self._planted, self._free_at = time.perf_counter_ns(), 0, 0
         self._queue = deque(maxlen=QUEUE_LENGTH)  # when each of the latest kernels ends
         self._patch("composer_loopprof.record.clock.now", self.now)
+        # Lightning sets this, and torch then takes our `device_count` for a real GPU.
+        monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
         for name, stand_in in self._cuda_calls().items():
             self._patch(torch.cuda, name, stand_in)
 
