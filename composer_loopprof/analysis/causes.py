@@ -33,9 +33,17 @@ class Causes:
         if self._overlaps[pause] and seconds[pause] > 0.5 * seconds[largest]:
             return self._titles[pause]
         marker = self._largest(seconds, self._kinds == "marker")
-        if self._kinds[marker] == "marker" and 0.75 < seconds[marker] / max(seconds[largest], 1e-9) < 1.1:
+        fits = self._kinds[marker] == "marker" and 0.75 < seconds[marker] / max(seconds[largest], 1e-9) < 1.1
+        # A marker has only host time. If the part was slow on the GPU alone, the marker waited for it.
+        is_waiting = self._stream.is_paced_by_device and self._on_host(largest, rows) < 0.9 * seconds[marker]
+        if fits and not is_waiting:
             return f"{self._titles[largest]} (marker {self._titles[marker]})"
         return self._titles[largest]
+
+    def _on_host(self, column: int, rows: np.ndarray) -> float:
+        """Gives the host's mean time in a part's phase."""
+        phase = column if column < len(PHASES) else self._stream.record.labels[column - len(PHASES)].phase
+        return float(self._stream.phases[rows, phase].mean())
 
     @staticmethod
     def _largest(seconds: np.ndarray, among: np.ndarray) -> int:

@@ -148,6 +148,9 @@ def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarr
     if not len(rows) or not costs:
         return taken
     is_calm, wanted = stream.is_usual & (pauses == 0), pauses[rows]
+    if stream.is_paced_by_device and is_calm.any():  # queued work covers a pause of the host's
+        usual_s = np.median(stream.seconds[is_calm]) * stream.is_step[rows]
+        wanted = np.minimum(wanted, (stream.seconds[rows] - usual_s).clip(0))
     levels = np.array([np.median(cost.seconds[is_calm]) if is_calm.any() else 0 for cost in costs])
     seconds = np.array([cost.seconds[rows] for cost in costs]).clip(0)
     excess = seconds - np.outer(levels, stream.is_step[rows])

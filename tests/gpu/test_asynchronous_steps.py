@@ -1,6 +1,7 @@
 """A host that runs ahead of its GPU waits in the wrong places. Every view must show what the GPU did."""
 
 import csv
+import gc
 import io
 
 import pytest
@@ -124,6 +125,39 @@ def test_the_loaders_own_kernels_are_not_called_idle_time(gpu, is_traced):
         assert kinds(report) == []
     else:
         assert "unless the loader runs transforms on the GPU" in report["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize(("is_covered", "found"), [(True, []), (False, ["gc_pauses"])])
+def test_garbage_collection_costs_only_what_queued_work_does_not_cover(gpu, is_covered, found):
+    loop = Loop(gpu)
+
+    class SlowToFree:
+        def __del__(self):
+            gpu.sleep(50 * MS)
+
+    def step(number):
+        loop.forward_and_backward()
+        if not is_covered:
+            gpu.wait()
+        if number % 3 == 2:
+            garbage = SlowToFree()
+            garbage.itself = garbage
+            del garbage
+            gc.collect(1)
+        gpu.wait()
+
+    assert [kind for kind, _ in kinds(loop.run(step))] == found
+
+
+def test_a_marker_that_only_waits_for_a_slow_step_is_not_its_cause(gpu):
+    loop = Loop(gpu)
+
+    def step(number):
+        loop.phase("forward", 500 if number % 20 == 19 else 30, 5)
+        with loop.profiler.marker("log"):
+            gpu.wait()
+
+    assert kinds(loop.run(step)) == [("stalls", "forward")]
 
 
 def runs_ten_steps_ahead(loop, step_ms):

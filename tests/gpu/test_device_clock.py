@@ -108,10 +108,8 @@ def test_steps_that_stay_slower_after_a_cycle_are_reported(clock, loopprof):
     assert "TEARDOWN_CUPTI" in loopprof("report", "run")[1]
 
 
-@pytest.mark.gpu
-def test_a_trace_holds_its_steps_kernels():
-    gpu = real_gpu()
-    report = train(gpu, 8, Profiler(), forward=lambda: gpu.launch(0.05), optimizer=gpu.wait)
+def test_a_trace_holds_its_steps_kernels(gpu):
+    report = train(gpu, 8, Profiler(cyclic_schedule()), forward=lambda: gpu.launch(0.05), optimizer=gpu.wait)
     [path] = trace_paths("run")
     assert [span["dur"] for span in spans(path, "kernel")] == [approx(50_000, rel=0.3)] * 4
     assert report["kernels"][0]["phase"] == "forward" and names(path, "runtime")

@@ -46,9 +46,8 @@ def test_a_busy_gpus_phases_are_as_long_as_their_kernels(host, card):
     assert (
         max(train["phases"], key=lambda phase: train["phases"][phase]["device"]["p50_s"] or 0) == "backward"
     )
-    assert sum(row["device"]["total_s"] for row in train["phases"].values()) == approx(
-        train["wall_s"], rel=0.1
-    )
+    assert train["step"]["device"]["count"] >= card.steps - 1  # the last may still be queued
+    assert sum(row["device"]["total_s"] for row in train["phases"].values()) < 1.05 * train["wall_s"]
     assert report["run"]["machine"]["gpu_memory_gb"] > 1 and report["warnings"] == []
     if host == "plain":  # the trainers wait for the loss in every step
         assert not ABOUT_WAITING & {finding["kind"] for finding in report["findings"]}
