@@ -16,18 +16,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress, repeat, starmap, takewhile
+from itertools import accumulate, chain, compress, count, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
 
-# The mean time between two samples at first. It then grows with the run's age, so that each doubling of
-# that age adds the same number of samples, and a week's run has about 20,000.
-FIRST_INTERVAL_S = 0.02
-SAMPLES_PER_AGE = 2_000
+# The mean time between two samples grows with the run's age. A short run gets enough of them, a run of a
+# minute pays little, and after that each doubling of the age adds 1,400: a week has about 18,000.
+FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 0.1
+_FIRST_SAMPLES, _LATER_SAMPLES = 200, 2_000
 
-# Any shorter, and waiting for the GIL becomes spinning.
-_SHORT_SWITCH_US = 20
+# Waiting for the GIL wakes the thread once in each switch interval. Where calls hold it for long, that adds
+# up, so the longer interval takes over while samples cost more CPU time than this on average. No job is
+# likely to set these odd values, so they are known to be ours.
+_SHORT_SWITCH_US, _SPARING_SWITCH_US = 21, 301
+_MOST_CPU_S = 0.0005
 _LONGEST_LEAD_S = 0.006
 _MOST_FRAMES = 300
 _PR_SET_TIMERSLACK = 29
@@ -92,34 +95,44 @@ class SamplingThread:
         finally:
             _switch_interval.restore()
 
-    def _interval_s(self) -> float:
-        return max(FIRST_INTERVAL_S, (time.monotonic() - self._began) / SAMPLES_PER_AGE) * self._thinning
+    def _interval_s(self, moment: float) -> float:
+        return interval_s(moment - self._began) * self._thinning
 
     def _sample_until_stopped(self) -> None:
-        # As if it had been running before, so that a call shorter than the interval gets its share.
-        due = time.monotonic() + self._interval_s() * self._random.random()
-        covered = due - self._interval_s()
-        while True:
+        # Anywhere in the first interval, so that a call shorter than that gets its share.
+        now = time.monotonic()
+        due = now + self._interval_s(now) * self._random.random()
+        for taken in count():
             # Early by as long as it may take to get the GIL at the usual switch interval.
             lead = min(sys.getswitchinterval() + 0.0005, _LONGEST_LEAD_S)
             if self._stopped.acquire(timeout=max(0.0, due - lead - time.monotonic())):
                 return
-            sample = self._sample_at(due)
-            # A call that holds the GIL makes us late, and then we find the loop just behind that call.
-            now = time.monotonic()
+            is_costly = time.thread_time() > _MOST_CPU_S * (taken + 10)
+            sample = self._sample_at(due, _SPARING_SWITCH_US if is_costly else _SHORT_SWITCH_US)
+            # A call that holds the GIL makes us late. We then find the loop just behind that call, and the
+            # sample stands for every moment that has passed.
+            now, seconds = max(due, time.monotonic()), 0.0
+            while due <= now:
+                interval = self._interval_s(due)
+                seconds += interval
+                due += interval * self._random.uniform(0.5, 1.5)  # never in step with the loop
             sample.is_waiting = self._activity.is_waiting()
-            sample.seconds, covered = max(now - covered, 1e-6), now
+            sample.seconds = seconds
             self._afterwards(sample)
-            due = now + self._interval_s() * self._random.uniform(0.5, 1.5)  # never in step with the loop
 
-    def _sample_at(self, due: float) -> Sample:
+    def _sample_at(self, due: float, switch_us: int) -> Sample:
         sample = Sample([], [])
         steps = chain(_read_stack(self._target, sample.frames), self._at_the_moment(sample))
         self._activity.watch()
         if (left := due - time.monotonic()) > 0:
-            steps = chain(_switch_interval.shortened_for(left), steps)
+            steps = chain(_switch_interval.shortened(switch_us, left), steps)
         list(steps)  # built-ins only, so the GIL is kept from the end of the wait to the last of them
         return sample
+
+
+def interval_s(age_s: float) -> float:
+    """Gives the mean time between two samples in a run of this age."""
+    return min(max(FIRST_INTERVAL_S, age_s / _FIRST_SAMPLES), max(LATER_INTERVAL_S, age_s / _LATER_SAMPLES))
 
 
 def deferred(
@@ -148,14 +161,14 @@ class _SwitchInterval:
 
     def __init__(self) -> None:
         self._usual_us = round(sys.getswitchinterval() * 1e6)
-        self._is_short = (1e-6 * _SHORT_SWITCH_US).__eq__
+        self._is_short = {1e-6 * _SHORT_SWITCH_US, 1e-6 * _SPARING_SWITCH_US}.__contains__
 
-    def shortened_for(self, seconds: float) -> Iterator[Any]:
+    def shortened(self, microseconds: int, seconds: float) -> Iterator[Any]:
         """Gives an iterator that sleeps when it is read, and then gets the GIL at once."""
         current = sys.getswitchinterval()
         if not self._is_short(current):
             self._usual_us = round(current * 1e6)
-        shorten = self._set(_SHORT_SWITCH_US, if_it=current.__eq__)
+        shorten = self._set(microseconds, if_it=current.__eq__)
         return chain(shorten, deferred(time.sleep, seconds), self._set(self._usual_us, if_it=self._is_short))
 
     def restore(self) -> None:

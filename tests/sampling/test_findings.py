@@ -1,0 +1,117 @@
+"""The lines that findings name, on real jobs."""
+
+import gc
+import json
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from composer_loopprof import Profiler
+
+from . import jobs
+from .jobs import Rows, compute, line, train, wait
+from .test_samples import on_linux
+
+BATCHES = [torch.ones(4)] * 30
+
+
+def of_kind(report, kind):
+    return [finding for finding in report["findings"] if finding["kind"] == kind]
+
+
+def where(name):
+    return {"file": jobs.__file__, "line": line(name), "function": name}
+
+
+@on_linux
+def test_two_slow_lines_share_no_second_and_get_their_own_cures(profiler):
+    report = train(profiler, BATCHES, lambda step: (compute(0.02), wait(0.02)))
+    found = {finding["subject"]: finding for finding in of_kind(report, "slow_code")}
+    assert [found[name]["where"] for name in ("compute", "wait")] == [where("compute"), where("wait")]
+    assert "computes in numpy.sort" in found["compute"]["evidence"]
+    assert "waits in time.sleep" in found["wait"]["evidence"] and "thread" in found["wait"]["advice"]
+    assert (
+        sum(one["seconds"] for one in found.values())
+        <= report["streams"]["train"]["phases"]["other"]["total_s"]
+    )
+
+
+class Logging(torch.nn.Linear):
+    def forward(self, inputs):
+        end = time.perf_counter() + 0.02
+        while time.perf_counter() < end:
+            json.dumps(list(range(2_000)))  # line: dumps
+        return super().forward(inputs)
+
+
+def test_slow_code_inside_the_model_is_found(profiler):
+    [found] = of_kind(train(profiler, BATCHES, model=Logging(4, 1)), "slow_code")
+    assert found["where"] == {"file": __file__, "line": line("dumps", __file__), "function": "forward"}
+    assert "phase forward" in found["evidence"] and "json.dumps" in found["evidence"]
+
+
+class Arithmetic(torch.nn.Linear):
+    def forward(self, inputs):
+        return torch.matmul(super().forward(inputs) @ self.weight, self.weight).softmax(-1)
+
+
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_the_models_arithmetic_is_no_finding(profiler, is_attached):
+    model = Arithmetic(400, 400)
+    if is_attached:
+        profiler.attach(model)
+    for batch in profiler.iterate([torch.ones(400, 400)] * 30):
+        model(batch).sum().backward()
+    report = profiler.summary().to_dict()
+    assert report["streams"]["train"]["hot_lines"] and not of_kind(report, "slow_code")
+
+
+def test_work_between_epochs_is_found_with_its_marker(profiler):
+    report = train(profiler, BATCHES, epochs=3, between=profiler.marker("plots")(lambda: wait(0.3)))
+    [found] = of_kind(report, "slow_code")
+    assert (found["subject"], found["where"]) == ("plots", where("wait")) and "between steps" in found[
+        "evidence"
+    ]
+
+
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_time_that_no_sample_saw_names_its_marker_and_no_line(often, clock, is_sampled):
+    profiler = Profiler(folder="run", trace_streams=[], sample_stacks=is_sampled)
+
+    def body(step):
+        wait(0.01)
+        with profiler.marker("upload"):
+            clock.advance(10)
+
+    [found] = train(profiler, BATCHES, body)["findings"]
+    assert (found["kind"], found["subject"], found["where"]) == ("slow_code", "upload", None)
+    assert found["seconds"] == pytest.approx(300, abs=2)
+
+
+@on_linux
+@pytest.mark.parametrize(("work", "says"), [(compute, "computes"), (wait, "waits")])
+def test_input_bound_names_the_workers_line(profiler, work, says):
+    [found] = of_kind(train(profiler, DataLoader(Rows(work, 0.03, 30), num_workers=1)), "input_bound")
+    assert found["where"] == where(work.__name__)
+    assert "in the loader's workers" in found["evidence"] and f"which {says} in" in found["evidence"]
+
+
+def test_a_stall_names_the_line_that_its_steps_have_more_of(profiler):
+    report = train(profiler, BATCHES * 2, lambda step: (compute(0.01), step % 20 == 10 and wait(0.5)))
+    assert [finding["where"] for finding in of_kind(report, "stalls")] == [where("wait")]
+
+
+def test_a_slowdown_names_the_line_that_grows(profiler):
+    report = train(profiler, BATCHES * 2, lambda step: (compute(0.01), wait(0.001 * step)))
+    assert [finding["where"] for finding in of_kind(report, "slowdown")] == [where("wait")]
+
+
+def test_a_call_of_the_garbage_collector_is_one_finding_with_its_line(profiler):
+    def collect(step):
+        gc.collect()  # line: collect
+
+    report = train(profiler, BATCHES[:8], collect)
+    assert of_kind(report, "gc_pauses")[0]["where"]["line"] == line("collect", __file__)
+    assert not of_kind(report, "slow_code")

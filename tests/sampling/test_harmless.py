@@ -1,0 +1,116 @@
+"""What sampling leaves as it is."""
+
+import ctypes
+import gc
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+import weakref
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker
+
+from composer_loopprof import Profiler
+from composer_loopprof.record.collectors import stacks
+
+from .jobs import Rows, compute, train, wait
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's calls")
+
+
+def handlers():
+    return [signal.getsignal(number) for number in signal.valid_signals()]
+
+
+def test_no_signal_is_taken_or_sent_and_no_system_call_is_cut_short(profiler):
+    receiver, sender = socket.socketpair()
+    with receiver, sender:
+        sender.setblocking(False)
+        before, children = handlers(), psutil.Process().children()
+        earlier = signal.set_wakeup_fd(sender.fileno())
+        try:
+            with profiler:
+                results = [ctypes.CDLL(None).usleep(10_000) for _ in profiler.iterate(range(30))]
+                assert handlers() == before and set(psutil.Process().children()) <= set(children)
+        finally:
+            signal.set_wakeup_fd(earlier)
+        assert results == [0] * 30
+        with pytest.raises(BlockingIOError):
+            receiver.recv(1, socket.MSG_DONTWAIT)
+    assert profiler.summary().to_dict()["streams"]["train"]["hot_lines"]
+
+
+def test_the_jobs_switch_interval_and_garbage_collector_stay_as_it_sets_them(profiler):
+    usual = sys.getswitchinterval()
+    try:
+        with profiler:
+            for step in profiler.iterate(range(200)):
+                (gc.disable if step % 2 else gc.enable)()
+                sys.setswitchinterval(0.002 if step % 2 else 0.004)
+                time.sleep(0.002)
+                assert gc.isenabled() != bool(step % 2)
+        assert sys.getswitchinterval() == pytest.approx(0.002)
+    finally:
+        sys.setswitchinterval(usual)
+        gc.enable()
+
+
+def test_a_forked_child_has_the_usual_switch_interval_and_torchs_own_loop(profiler):
+    usual, own_loop, statuses = sys.getswitchinterval(), worker._worker_loop, []
+    with profiler:
+        for _ in profiler.iterate(range(8)):
+            while sys.getswitchinterval() == usual:
+                time.sleep(0.0005)
+            if not (child := os.fork()):
+                os._exit(sys.getswitchinterval() != usual or worker._worker_loop is not own_loop)
+            statuses.append(os.waitpid(child, 0)[1])
+    assert statuses == [0] * 8 and worker._worker_loop is own_loop
+
+
+def test_many_short_calls_leave_nothing_behind(profiler):
+    def call():
+        for _ in profiler.iterate(range(2)):
+            time.sleep(0.001)
+        return psutil.Process().num_fds()
+
+    usual, first = sys.getswitchinterval(), call()
+    assert [call() for _ in range(30)][-1] <= first and sys.getswitchinterval() == usual
+    assert not [thread for thread in threading.enumerate() if "sampler" in thread.name]
+
+
+def test_a_sample_keeps_no_tensor_alive(profiler):
+    def holding_a_tensor():
+        tensor = torch.ones(4)
+        time.sleep(0.03)
+        return weakref.ref(tensor)
+
+    assert not any(holding_a_tensor()() is not None for _ in profiler.iterate(range(8)))
+
+
+class Noisy(Rows):
+    def __getitem__(self, index):
+        return super().__getitem__(index) * torch.rand(4) * random.random()
+
+
+def test_weights_and_random_numbers_are_those_of_a_job_without_it(often):
+    def result(is_on):
+        torch.manual_seed(0)
+        random.seed(0)
+        model, loader = torch.nn.Linear(4, 1), DataLoader(Noisy(compute, 0.01), num_workers=1, shuffle=True)
+        train(Profiler(folder=str(is_on), trace_streams=[], sample_stacks=is_on), loader, model=model)
+        return model.weight.tolist(), random.random()
+
+    assert result(True) == result(False)
+
+
+def test_a_fault_of_the_sampler_is_one_warning_and_the_timings_are_kept(profiler, warned, monkeypatch):
+    monkeypatch.setattr(stacks, "source_of", lambda frame: 1 / 0)
+    report = train(profiler, [torch.ones(4)] * 10, lambda step: wait(0.02))
+    assert report["streams"]["train"]["steps"] == 10 and "the stack sampler failed" in warned.pop()
