@@ -31,7 +31,8 @@ class Spikes:
 def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
     """Finds the steps in which a part took much longer than usual, unless a busy machine could do that."""
     usual, usual_step = seconds[stream.is_usual], stream.usual_step_s
-    extra = np.where(stream.is_step & ~stream.is_start_up, seconds - np.median(usual), 0)
+    is_judged = stream.is_step & ~stream.is_start_up & ~stream.has_compiled
+    extra = np.where(is_judged, seconds - np.median(usual), 0)
     is_slowed = stream.is_traced & ~stream.is_usual
     if is_slowed.any():
         extra[is_slowed] -= max(0.0, np.median(extra[is_slowed]))

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..phases import PHASES
 from ..store.reader import Record
-from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED, LabelInfo
+from ..store.schema import BETWEEN_STEPS, COMPILED, FIRST_IN_PASS, TRACED, LabelInfo
 from .samples import Samples, samples_of
 
 START_UP_STEPS = 3
@@ -48,6 +48,7 @@ class Stream:
         flags = np.ascontiguousarray(self.rows["flags"])
         self.is_step = flags & BETWEEN_STEPS == 0
         self.is_traced = flags & TRACED != 0
+        self.has_compiled = flags & COMPILED != 0
         self.is_first = flags & FIRST_IN_PASS != 0
         self.step_count = int(self.is_step.sum())
 
@@ -187,9 +188,9 @@ class Stream:
 
     @cached_property
     def is_usual(self) -> np.ndarray:
-        """The steps that conclusions rest on. Traced ones are among them only for want of others."""
+        """The steps that conclusions rest on. Compiling and traced ones count only for want of others."""
         is_usual = self.is_step & ~self.is_start_up
-        conditions = [~self.is_traced]
+        conditions = [~self.has_compiled, ~self.is_traced]
         if self.is_paced_by_device:
             # A cycle ends by emptying the GPU's queue, so nothing covers the next step's start.
             follows_cycle = np.zeros(len(self.rows), bool)

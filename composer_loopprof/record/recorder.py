@@ -34,6 +34,7 @@ from .devices import device_facts, untimed_warning
 from .environment import launch_id, machine, placement, supervisor_starts
 from .host_info import HostInfo
 from .labels import PHASE, SpanLabels
+from .process_life import note_call_began, note_call_ended, start_up
 from .recording import Recording
 from .timeline import Timeline
 from .writer import RecordWriter
@@ -72,6 +73,7 @@ class Recorder:
         self.attempt: Attempt | None = None
         self.recording: Recording | None = None
         self._announce = announce
+        self._made = time.monotonic()
         self._parts: _AttemptParts | None = None
         self._inherited: object = None
         _recorders[:] = [*(known for known in _recorders if known() is not None), weakref.ref(self)]
@@ -126,7 +128,7 @@ class Recorder:
             self.faults.seen.clear()
         settings, faults, place = self.settings, self.faults, placement()
         fields = {**place, "run_name": host_info.run_name}
-        attempt = Attempt(fill(settings.folder, fields), _header(host_info, place), faults)
+        attempt = Attempt(fill(settings.folder, fields), _header(host_info, place, self._made), faults)
         rank = place["rank"]
         if settings.ranks and min(settings.ranks) >= place["world_size"] and rank == 0:
             faults.warn("ranks", f"no rank traces: this job has none of the ranks {ranges(settings.ranks)}.")
@@ -179,6 +181,7 @@ class Recorder:
 
         stack.push(close)
         self.recording = recording
+        note_call_began()
         parts.writer.start()
         parts.saver.start()
         for collector in parts.collectors:
@@ -247,6 +250,8 @@ class Recorder:
             flushed = parts.writer.add_overhead(patience.began)
             parts.writer.add_event("finished" if succeeded else "failed")
             has_answered = parts.writer.flush(patience.for_storage())
+            is_at_hand = has_answered and parts.attempt.is_in_place
+            note_call_ended(parts.attempt.record if is_at_hand else None, parts.writer.origin)
             if has_answered:
                 parts.saver.upload_last_files(patience.left())
                 for collector, thread in parts.threads.items():
@@ -320,7 +325,7 @@ class _Patience:
         self._deadline = time.monotonic()
 
 
-def _header(host_info: HostInfo, place: dict[str, int]) -> Header:
+def _header(host_info: HostInfo, place: dict[str, int], profiler_made: float) -> Header:
     return Header(
         run_name=storable(host_info.run_name),
         host=host_info.host,
@@ -335,6 +340,7 @@ def _header(host_info: HostInfo, place: dict[str, int]) -> Header:
         first_step=int(host_info.first_step),
         machine=machine(host_info.accelerator()),
         span_cost_s=_span_cost(),
+        start_up=start_up(profiler_made),
         started=time.time(),
         has_events=True,
         title=host_info.title and storable(host_info.title),

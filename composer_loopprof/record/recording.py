@@ -156,14 +156,14 @@ class Recording:
         self.timeline.leave_scope(span, pass_.gap)
         if is_complete and has_batch:
             pass_.steps += 1
-            if self._slowdown and not row.flags and not self.time_row_on_device:
-                self.watch_for_slowdown(pass_.name, sum(row.phases))
         else:
             row.flags = BETWEEN_STEPS
             if not has_batch and pass_.steps > 0:
                 row.step -= 1  # the time after a step has that step's number
         pass_.gap.step, pass_.gap.start = row.step, span.end
         self._write(pass_, row, row.phases)
+        if self._slowdown and not row.flags and not self.time_row_on_device:
+            self.watch_for_slowdown(pass_.name, sum(row.phases))
         pass_.quantities, pass_.stated_quantities = {}, {}
         if pass_.action is not SKIP:
             if is_complete or not has_batch:

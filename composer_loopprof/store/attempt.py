@@ -52,6 +52,11 @@ class Attempt:
         """Whether so much waits for the storage to come back that no more should be added."""
         return len(self._unwritten) >= MAX_UNWRITTEN_BYTES
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether all that was added is in the run folder's own file, which can be appended to."""
+        return self.opened.is_set() and self.remote is None and not self._unwritten
+
     def shown(self, path: Path) -> str:
         """Gives a path as the user would type it."""
         if not path.is_relative_to(self.folder):

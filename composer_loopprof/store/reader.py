@@ -18,6 +18,16 @@ from .schema import INTERNED, ROW, TABLES, Chunk, Event, Header, LabelInfo, Slow
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class AttemptSpan:
+    """When an attempt began, and when it gave its last sign of life."""
+
+    header: Header
+    start: float
+    end: float
+    has_finished: bool  # false if its last call failed, or never ended
+
+
 @dataclass
 class Record:
     """Times count from the first attempt's start; labels, streams and rows are numbered across attempts."""
@@ -32,6 +42,7 @@ class Record:
     sources: dict[tuple[str, int], str]  # by file and line
     # The first row of each attempt.
     attempt_starts: list[int]
+    attempts: list[AttemptSpan]
     slow_steps: list[SlowStep]
     events: list[Event]
     warnings: list[str]
@@ -58,7 +69,7 @@ def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -
         # Before the record, which is written first.
         beat = live.read(live.heartbeat_path(attempt.path), live.Heartbeat)
         delay = attempt.header.started - attempts[0].header.started
-        events = joined.add(_frames(attempt.path, Chunk, on_damage), delay)
+        events = joined.add(_frames(attempt.path, Chunk, on_damage), attempt.header, delay)
         for line in _gaps(events, beat[0].calls_ended if beat else 0):
             on_damage(f"{attempt.path} {line}")
         if attempt is attempts[-1] and _breaks_off(attempt, events):
@@ -78,12 +89,13 @@ class _Joined:
         self._sources: dict[tuple[str, int], str] = {}
         self._loaders: dict[str, dict[str, Any]] = {}
         self._attempt_starts: list[int] = []
+        self._attempts: list[AttemptSpan] = []
         self._slow_steps: list[SlowStep] = []
         self._events: list[Event] = []
         self._expected: list[tuple[int, int]] = []
         self._machine: dict[str, Any] = {}  # what the latest attempt learned after its header
 
-    def add(self, chunks: Iterator[Chunk], delay: float) -> list[Event]:
+    def add(self, chunks: Iterator[Chunk], header: Header, delay: float) -> list[Event]:
         """Appends an attempt that started `delay` seconds after the first, and returns its own events."""
         offsets = {name: len(buffer) for name, buffer in self._buffers.items()}
         first_row = offsets["rows"] // ROW.itemsize
@@ -109,8 +121,13 @@ class _Joined:
             self._sources |= {(source.file, source.line): source.text for source in chunk.sources}
             self.warnings += chunk.warnings
             events += chunk.events
-        for name, dtype in TABLES.items():
-            table = np.frombuffer(self._buffers[name], dtype, offset=offsets[name])
+        tables = {
+            name: np.frombuffer(self._buffers[name], dtype, offset=offsets[name])
+            for name, dtype in TABLES.items()
+        }
+        end = delay + _last_sign_of_life(tables, events)
+        self._attempts.append(AttemptSpan(header, delay, end, _last_of_calls(events) == "finished"))
+        for table in tables.values():
             _renumber(table, ids, {"row": first_row, "start": delay, "time": delay})
         self._events += [structs.replace(event, time=event.time + delay) for event in events]
         return events
@@ -124,6 +141,7 @@ class _Joined:
             **interned,
             sources=self._sources,
             attempt_starts=self._attempt_starts,
+            attempts=self._attempts,
             slow_steps=self._slow_steps,
             events=self._events,
             warnings=list(dict.fromkeys(self.warnings)),
@@ -144,8 +162,19 @@ def _gaps(events: list[Event], calls_ended: int) -> Iterator[str]:
 
 def _breaks_off(attempt: AttemptFile, events: list[Event]) -> bool:
     """Tells whether the process is gone, and the record has no end of its last call."""
-    kinds = [event.kind for event in events if event.kind in ("began", "finished", "failed")]
-    return attempt.header.has_events and kinds[-1:] in ([], ["began"]) and not attempt.is_alive()
+    return attempt.header.has_events and _last_of_calls(events) == "began" and not attempt.is_alive()
+
+
+def _last_of_calls(events: list[Event]) -> str:
+    """Gives the state of an attempt's last call: began, finished or failed."""
+    kinds = (event.kind for event in reversed(events) if event.kind in ("began", "finished", "failed"))
+    return next(kinds, "began")
+
+
+def _last_sign_of_life(tables: dict[str, np.ndarray], events: list[Event]) -> float:
+    times = [event.time + event.seconds for event in events]
+    times += [row["start"] + row["phases"].sum() for row in tables["rows"][-1:]]
+    return float(max([0.0, *times, *tables["samples"]["time"][-1:]]))
 
 
 def _renumber(table: np.ndarray, ids: dict[str, list[int]], shifts: dict[str, float]) -> None:

@@ -11,6 +11,7 @@ from ..phases import PHASES
 BETWEEN_STEPS = 1
 TRACED = 2
 FIRST_IN_PASS = 4
+COMPILED = 8  # torch.compile compiled something in it
 
 # One step, or the time between two steps. Its `calls` entries follow those of the row before.
 ROW = np.dtype(
@@ -108,6 +109,15 @@ COUNTERS = (
 )
 
 
+class StartUp(Struct):
+    """The job's seconds before an attempt began."""
+
+    before_profiler_s: float  # from the process's start until the Profiler was made
+    before_call_s: float  # from there on
+    # How much of both ordinary imports can explain. None if the process is older than the job.
+    imports_s: float | None
+
+
 class Header(Struct, kw_only=True):
     """One attempt of one rank."""
 
@@ -129,17 +139,18 @@ class Header(Struct, kw_only=True):
     has_events: bool = False  # whether the record says when each call began and ended
     title: str | None = None  # the host's own name for the run, where that does not name the folder
     collectives_in_other: bool = False  # whether the host makes ranks wait for each other in that phase
+    start_up: StartUp | None = None
     evaluated_first: bool = False  # whether the process's attempt before this one belongs to the same run
 
 
 # Kinds of label whose time lies inside the phases, and interrupts whichever one is open.
-OVERLAPPING_KINDS = frozenset({"gc"})
+OVERLAPPING_KINDS = frozenset({"gc", "compile"})
 
 
 class LabelInfo(Struct, frozen=True, array_like=True):
     """Something that time is charged to. Its id is its position among those of the file."""
 
-    kind: str  # phase, callback, marker, gap, gc, step or pass
+    kind: str  # phase, callback, marker, gap, gc, compile, step or pass
     name: str
     event: str
     phase: int
@@ -170,7 +181,7 @@ class Event(Struct, omit_defaults=True):
     """Something that happened at a time, in seconds from the attempt's start, and may have lasted."""
 
     # began, finished or failed, of a call of the user's; overhead, for our work at its start and end;
-    # or gap, for rows that were lost
+    # compile; exit, of the process; or gap, for rows that were lost
     kind: str
     time: float
     seconds: float = 0.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..record.labels import PHASE
 from ..record.timeline import Row
-from ..store.schema import BETWEEN_STEPS, TRACED
+from ..store.schema import BETWEEN_STEPS, COMPILED, TRACED
 
 FREE_CYCLES = 10
 SHARE = 0.01
@@ -28,7 +28,7 @@ class Budget:
         length = sum(row.phases)
         self._run_ns += length
         self._saving_ns += row.phases[_PROFILER]
-        if not row.flags & BETWEEN_STEPS:
+        if not row.flags & (BETWEEN_STEPS | COMPILED):
             steps = self._steps[row.stream, bool(row.flags & TRACED)]
             steps.count += 1
             steps.nanoseconds += length

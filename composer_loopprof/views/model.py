@@ -1,7 +1,10 @@
 """The text about the model and the whole job: throughput, modules, compiles and goodput."""
 
-from ..analysis.report import StreamReport
-from .tables import paragraph
+from ..analysis.report import CompileRow, Lifetime, StreamReport
+from ..text import counted, duration
+from .tables import paragraph, table
+
+_FEW = 5
 
 
 def throughput_line(stream: StreamReport) -> list[str]:
@@ -14,6 +17,31 @@ def throughput_line(stream: StreamReport) -> list[str]:
         share = rates["padding_share"]
         facts.append(f"{_amount(tokens)} tokens/s" + (f" (without {share:.0%} padding)" if share else ""))
     return paragraph(f"Throughput: {', '.join(facts)}.", "  ", "    ") if facts else []
+
+
+def compiles_table(compiles: list[CompileRow] | None) -> list[str]:
+    """Lists the longest compiles, in the order in which they came."""
+    if not compiles:
+        return []
+    longest = sorted(range(len(compiles)), key=lambda at: -compiles[at]["seconds"])[:_FEW]
+    rows = [compiles[at] for at in sorted(longest)]
+    cells = [[row["stream"], row["step"], duration(row["seconds"]), row["reason"]] for row in rows]
+    whole = f"{counted(len(compiles), 'compile')} in {duration(sum(row['seconds'] for row in compiles))}"
+    heading = f"torch.compile: {whole}" + (f"; the {_FEW} longest" if len(compiles) > _FEW else "")
+    return [heading, *table(["stream", "step", "time", "reason"], cells, left=(0, 3))]
+
+
+def lifetime_line(lifetime: Lifetime | None) -> list[str]:
+    if not lifetime:
+        return []
+    wall_s = lifetime["wall_s"]
+    parts = sorted(lifetime["parts"].items(), key=lambda part: -part[1])
+    listed = ", ".join(
+        f"{name.replace('_', '-')} {duration(seconds)}"
+        for name, seconds in parts
+        if seconds >= 0.005 * wall_s
+    )
+    return paragraph(f"Wall time: {duration(wall_s)}, goodput {lifetime['goodput']:.0%}: {listed}.", "", "  ")
 
 
 def _amount(value: float) -> str:

@@ -18,7 +18,7 @@ from ..analysis.status import RankStatus
 from ..text import counted, duration, printable, ranges
 from .device_first import device_first, is_on_device
 from .hot_lines import hot_lines_section
-from .model import throughput_line
+from .model import compiles_table, lifetime_line, throughput_line
 from .no_findings import without_findings as without_findings
 from .state import state_section
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
@@ -67,6 +67,8 @@ def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]
         yield _slowest_steps(stream)
         yield from _traced_work(stream)
     yield _collectives(report.get("collectives"))
+    yield compiles_table(report.get("compiles"))
+    yield lifetime_line(report.get("lifetime"))
     yield _traces(report["traces"], run["folder"])
     yield _overhead(report["overhead"], any(stream["traced_steps"] for stream in report["streams"].values()))
     if others := report["other_runs"]:

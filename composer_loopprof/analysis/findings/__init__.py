@@ -9,6 +9,7 @@ from .device import allocator_retries, throttled_clock
 from .gpu.busy import exposed_communication, full_precision, slow_copies
 from .gpu.idle import gpu_idle, host_sync
 from .input import epoch_start_stall, input_bound, input_bound_in_trace, wait_that_drains_the_queue
+from .job import lost_work, slow_start
 from .late_ranks import late_at_collectives
 from .memory import memory_growth
 from .merging import one_per_cause
@@ -16,12 +17,14 @@ from .padding import padding
 from .pauses import gc_pauses, slow_checkpoint, slow_eval
 from .places import with_place
 from .prediction import with_prediction
+from .recompiles import recompiles
 from .slowdown import slowdown
 from .stalls import stalls
 from .stragglers import straggler
 
 # The most specific come first: where two explain the same time, the earlier one gets it.
 RULES: list[Callable[[Context], Iterator[Finding]]] = [
+    recompiles,
     gc_pauses,
     slow_checkpoint,
     epoch_start_stall,
@@ -44,6 +47,8 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     exposed_communication,
     full_precision,
     memory_growth,
+    slow_start,
+    lost_work,
 ]
 
 # All that can be found on an accelerator that we cannot time. The other kinds rest on the phases' times.

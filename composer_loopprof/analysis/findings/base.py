@@ -61,6 +61,8 @@ class Finding:
     echo_s: Callable[[Cost], float] | None = None
     # False if its seconds lie outside the stream's `steady_s`, or if the cure is to run fewer steps.
     shortens_steps: bool = True
+    # What its seconds are a share of, if that is not the streams' time.
+    whole_s: float | None = None
     # Added once all rules have run.
     prediction: Prediction | None = None
 
@@ -79,6 +81,7 @@ class Finding:
 
     def row(self, wall_s: float = 0.0) -> FindingRow:
         """Gives its entry in the report. `wall_s` is what the whole run took, if that is known."""
+        wall_s = self.whole_s or wall_s
         share = f": {self.seconds / wall_s:.0%} of the run" if self.seconds and wall_s else ""
         return FindingRow(
             kind=self.kind,
@@ -111,6 +114,7 @@ class Context:
         self.streams = [
             stream for stream in streams if stream.step_count >= _LEAST_STEPS and stream.steady_s > 0
         ]
+        self.all_streams = streams  # with those that are too short for a finding of their own
         self.digests, self.trace = digests, trace
         self.collectives = collectives or {}
         self.peers = {name: one for name, one in peers.items() if one.can_be_compared}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..report import Report
 from ..run import RunData
 from .hot_lines import add_hot_lines
+from .job import add_compiles, add_lifetime
 from .not_checked import add_not_checked
 from .operators import add_operators, add_trace_warnings
 from .overhead import add_overhead
@@ -21,6 +22,8 @@ SECTIONS: list[Callable[[Report, RunData], None]] = [
     add_operators,
     add_traces,
     add_overhead,
+    add_compiles,
+    add_lifetime,
     add_warnings,
     add_trace_warnings,
     add_not_checked,  # last: it reads the others

@@ -9,6 +9,7 @@ from ..findings.slowdown import LEAST_STEPS
 from ..report import Report
 from ..run import RunData
 from .hot_lines import unseen_lines
+from .job import unseen_repeats
 from .operators import unmatched_collectives
 
 # So much of a run in the phase `other` leaves its findings in doubt.
@@ -79,5 +80,6 @@ BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _no_trace,
     _covered_data_wait,
     _other_ranks,
+    unseen_repeats,
     unmatched_collectives,
 ]

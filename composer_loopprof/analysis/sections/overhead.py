@@ -44,7 +44,7 @@ def _slowed_by_tracing(stream: Stream) -> float | None:
     Each cycle is set against the untraced steps around it. Data wait is left out, because a loader is often
     slow at an epoch's start, where most cycles are.
     """
-    steps = np.flatnonzero(stream.is_step)
+    steps = np.flatnonzero(stream.is_step & ~stream.has_compiled)
     seconds = (stream.without_profiler - stream.paced[:, PHASES.index("data")])[steps]
     is_traced, is_start_up = stream.is_traced[steps], stream.is_start_up[steps]
     untraced, traced = np.flatnonzero(~is_traced & ~is_start_up), np.flatnonzero(is_traced)

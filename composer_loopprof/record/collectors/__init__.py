@@ -2,6 +2,7 @@
 
 from .allocator import AllocatorWatch
 from .base import Collector, Context
+from .compiles import Compiles
 from .device import DeviceClock
 from .garbage import GarbageCollections
 from .heartbeat import HeartbeatWriter
@@ -15,6 +16,7 @@ COLLECTORS: list[type[Collector]] = [
     SystemCounters,
     AllocatorWatch,
     GarbageCollections,
+    Compiles,
     HeartbeatWriter,
     StackSampler,
 ]
