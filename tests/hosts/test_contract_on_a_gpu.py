@@ -71,6 +71,10 @@ def test_work_is_charged_to_the_part_that_launched_it(make_job, gpu, capsys):
         (row["name"], row["phase"]) for row in train["kernels"] if row["name"] in KERNEL_S and row["phase"]
     }
     assert kernels == {(name.removesuffix("s"), name) for name in expected}
+    path = traces.trace_paths("run")[0]
+    assert len({span["tid"] for span in traces.spans(path, "phase")}) == 1, (
+        "all on the training thread's track"
+    )
     blamed = [finding["subject"] for finding in report["findings"] if finding["kind"] == "slow_callback"]
     assert blamed == ([job.slow_callback[0]] if job.slow_callback else [])
     assert not [finding for finding in report["findings"] if finding["kind"] == "input_bound"]
