@@ -4,14 +4,13 @@ Ranks decide alone, and come to the same answer because they read the same evide
 in every step, so a run of steps takes equally long on all of them, whichever rank was the slow one.
 """
 
-import sys
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from statistics import median
 
 from ..record.labels import PHASE
 from ..record.timeline import Row
-from ..store.schema import BETWEEN_STEPS, TRACED
+from ..store.schema import BETWEEN_STEPS, COMPILED, TRACED
 
 _RECENT_STEPS = 32
 # Start-up is over when this many steps have had no compile, and their second half was not much quicker.
@@ -43,7 +42,6 @@ class Pacing:
         self._streams: defaultdict[int, _History] = defaultdict(_History)
         self._run_ns = 0
         self._earlier_cycles_ns = self._latest_cycle_ns = 0.0
-        self._graphs = 0
 
     def observe(self, row: Row) -> None:
         """Takes note of a row that has ended."""
@@ -54,12 +52,14 @@ class Pacing:
             self._latest_cycle_ns += row.phases[_PROFILER]
             return
         history.steps += 1
-        if not history.has_trace and self._graphs != (graphs := _compiled_graphs()):
-            self._graphs, history.compiled_at = graphs, history.steps
-        length -= row.phases[_CHECKPOINT]
-        if row.flags & TRACED or history.steps_in_wake:
+        is_in_cycle = bool(row.flags & TRACED or history.steps_in_wake)
+        if is_in_cycle:
             history.has_trace = True
             history.steps_in_wake = _STEPS_AFTER_CYCLE if row.flags & TRACED else history.steps_in_wake - 1
+        length -= row.phases[_CHECKPOINT]
+        if row.flags & COMPILED:
+            history.compiled_at = history.steps
+        elif is_in_cycle:
             self._latest_cycle_ns += length - median(history.recent or [length])
         else:
             history.recent.append(length)
@@ -84,8 +84,3 @@ def _has_started_up(history: _History) -> bool:
     earlier, later = sum(last[: _CALM_STEPS // 2]), sum(last[_CALM_STEPS // 2 :])
     is_speeding_up = earlier > _SPEED_UP * later + _NOISE_NS
     return history.steps - history.compiled_at >= _CALM_STEPS and not is_speeding_up
-
-
-def _compiled_graphs() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
