@@ -1,6 +1,7 @@
 """A loop of the user's own: `with profiler:`, `profiler.iterate()` and `profiler.step()`."""
 
 import atexit
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -246,7 +247,7 @@ class _Epoch(_Plain):
                 self._iterator = None
                 self.end(left)
             except BaseException as error:  # a signal's, and Python discards what a finalizer raises
-                raise_later(error)
+                raise_later(error, sys._getframe())
                 RaiseOnRelease()  # the job may be about to exit
             return
         except BaseException as error:

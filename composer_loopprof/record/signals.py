@@ -2,18 +2,21 @@
 
 import _thread
 import signal
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from traceback import walk_stack
 from types import FrameType
 
 from ..faults import is_from_signal
 
 # Its default action is to do nothing, and training jobs have no use for it. Windows lacks it.
 _SPARE_SIGNAL = getattr(signal, "SIGURG", None)
-# Long enough for the finalizer that caught an exception to have returned.
-_RAISE_AFTER_S = 0.005
+_TRY_EVERY_S, _MOST_TRIES = 0.005, 2_000
+_CALLS_FINALIZERS = {weakref.finalize.__call__.__code__}
 
 
 class Interrupter:
@@ -39,21 +42,26 @@ class Interrupter:
             signal.signal(number, self._previous or signal.SIG_DFL)
 
 
-def raise_later(error: BaseException) -> None:
-    """Raises a signal handler's exception again in a moment, in whatever the main thread then runs."""
+def raise_later(error: BaseException, finalizer: FrameType) -> None:
+    """Raises a signal handler's exception again, in whatever the main thread runs after this frame."""
     if _SPARE_SIGNAL is None or threading.current_thread() is not threading.main_thread():
         raise error
+    main, raised = threading.get_ident(), threading.Event()
 
     def raise_it(frame: FrameType | None) -> None:
-        timer.cancel()
-        interrupter.close()
-        raise error
+        if not any(one is finalizer or one.f_code in _CALLS_FINALIZERS for one, _ in walk_stack(frame)):
+            raised.set()
+            interrupter.close()
+            raise error
 
-    # A real signal, because the job may by then be asleep.
-    timer = threading.Timer(_RAISE_AFTER_S, signal.pthread_kill, (threading.get_ident(), _SPARE_SIGNAL))
-    timer.name = "loopprof-signal"
+    def keep_asking() -> None:
+        for _ in range(_MOST_TRIES):
+            if raised.wait(_TRY_EVERY_S):
+                return
+            signal.pthread_kill(main, _SPARE_SIGNAL)  # a real signal, because the job may be asleep
+
     interrupter = Interrupter(raise_it)
-    timer.start()
+    threading.Thread(target=keep_asking, name="loopprof-signal", daemon=True).start()
 
 
 class RaiseOnRelease:
@@ -77,4 +85,4 @@ def keeping_signals() -> Iterator[None]:
     except BaseException as error:
         if not is_from_signal(error):
             raise
-        raise_later(error)
+        raise_later(error, sys._getframe(2))  # past contextlib, to the frame with the block

@@ -91,6 +91,7 @@ def test_in_a_finalizer(stop):
     def finalizer():
         with keeping_signals():
             send()
+        time.sleep(0.05)  # a busy machine may keep it in here
 
     with pytest.raises(stop):
         weakref.finalize(set(), finalizer)
