@@ -51,6 +51,7 @@ class ClosingTable:
                 [time / 1e9 for time in totals],
                 recording.device_steps[name],
                 recording.device_totals[name],
+                recording.step_definitions.get(name, ""),
             )
             for name, totals in recording.totals.items()
         }

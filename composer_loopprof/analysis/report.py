@@ -101,6 +101,7 @@ class StreamReport(TypedDict, total=False):
     rank: int
     ranks: list[int]
     steps: int
+    step_definition: str  # what `loopprof run` took for a step
     traced_steps: int
     wall_s: float
     step: TimedRow

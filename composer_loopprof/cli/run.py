@@ -1,4 +1,4 @@
-"""Run a script, and profile the trainers that it creates."""
+"""Run a script, and profile its trainer or its own loop."""
 
 import json
 import os
@@ -10,12 +10,21 @@ import tempfile
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from ..auto.trainers import VARIABLE
+from ..auto.script import VARIABLE, Launch, profiler_from
+from ..store.names import is_url
 from .common import BadInput, users_input
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--config FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument("--folder", metavar="DIR", help="the run folder (default: loopprof_run)")
+    parser.add_argument(
+        "--set",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="an argument of Profiler, such as schedule.active=2",
+    )
     parser.add_argument("--config", metavar="FILE", help="a YAML file with a `profiler:` block")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
@@ -28,12 +37,14 @@ def run(arguments: Namespace) -> int:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     command, environment = _command(program, arguments.is_module), dict(os.environ)
     with users_input():
-        if arguments.config is None or _turns_profiling_on(arguments.config):
-            # The first process that attaches to a trainer removes it.
-            handle, no_trainer_yet = tempfile.mkstemp(prefix="loopprof-run-")
+        overrides = _overrides(arguments.set, arguments.folder)
+        if (arguments.config is None and not overrides) or profiler_from(arguments.config, overrides):
+            handle, nothing_found = tempfile.mkstemp(prefix="loopprof-run-")
             os.close(handle)
             config = arguments.config and os.path.abspath(arguments.config)
-            environment[VARIABLE] = json.dumps([os.getpid(), no_trainer_yet, config])
+            environment[VARIABLE] = json.dumps(
+                Launch(os.getpid(), command[0] != sys.executable, nothing_found, config, overrides)
+            )
             path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
         if sys.platform == "win32":  # its exec starts another process, and the exit status is lost
@@ -54,7 +65,13 @@ def _command(program: list[str], is_module: bool) -> list[str]:
     raise BadInput(f"there is no script {program[0]}")
 
 
-def _turns_profiling_on(config: str) -> bool:
-    from ..profiler import Profiler
-
-    return Profiler.from_yaml(config) is not None
+def _overrides(settings: list[str], folder: str | None) -> list[str]:
+    """Spells the options as changes to a YAML file."""
+    overrides = [
+        text if text.startswith(("profiler.", "variables.")) else f"profiler.{text}" for text in settings
+    ]
+    if folder is not None:
+        # Absolute, because the script may change its directory before its first step.
+        folder = folder if is_url(folder) or not folder else os.path.abspath(os.path.expanduser(folder))
+        overrides.append(f"profiler.folder={json.dumps(folder, ensure_ascii=False)}")
+    return overrides

@@ -60,6 +60,15 @@ def read_file(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Do
     return Document(source, root, OmegaConf.to_container(root), tuple(k for k in root if k not in in_file))
 
 
+def from_overrides(overrides: Sequence[str]) -> Document:
+    """Gives the configuration that `dotted.key=value` overrides make, with no file."""
+    root: Any = OmegaConf.create({"profiler": {}})
+    for override in overrides:
+        with _reading(f"the setting {override}"):
+            _apply(root, override)
+    return Document("", root, OmegaConf.to_container(root))
+
+
 def from_mapping(mapping: Mapping[str, Any]) -> Document:
     if isinstance(mapping, DictConfig):  # not copied: its references may point into the job around it
         return Document("", mapping)

@@ -117,6 +117,17 @@ class Recorder:
         """Writes the record up to now, and tells whether its storage answers."""
         return self._parts is None or self._parts.writer.flush(STORAGE_PATIENCE_S)
 
+    def collector(self, kind: type[Collector]) -> Any:
+        assert self._parts
+        return next(collector for collector in self._parts.collectors if isinstance(collector, kind))
+
+    def discard(self) -> None:
+        """Removes the files of an attempt that has ended, and turned out not to be the job."""
+        if self.attempt:
+            remover = threading.Thread(target=self.attempt.remove, name="loopprof-remove", daemon=True)
+            remover.start()
+            remover.join(STORAGE_PATIENCE_S)
+
     def timestamp(self) -> Any:
         """Gives the host's own timestamp, for file names and trace handlers."""
         if self.host_info and self.host_info.timestamp:

@@ -8,6 +8,7 @@ from typing import Any
 from ..phases import PHASES
 from ..schedule import SKIP
 from ..store.schema import BETWEEN_STEPS, FIRST_IN_PASS, TRACED
+from ..text import storable
 from ..tracing.requests import SlowdownWatch
 from ..tracing.tracer import Tracer
 from .batches import BatchSizes
@@ -50,6 +51,7 @@ class Recording:
         self.device_steps: Counter[str] = Counter()
         # Set until the job's accelerator is found, and called before each step.
         self.look_for_device: Callable[[], None] | None = None
+        self.step_definitions: dict[str, str] = {}
         self.longest_traced_pass: int | None = None
         self._batch_sizes: dict[str, BatchSizes] = defaultdict(BatchSizes)  # by stream
         self.passes: list[Pass] = []
@@ -62,6 +64,11 @@ class Recording:
     def expect(self, stream_name: str, label: SpanLabel) -> None:
         """Gives a handler a row in the report even if it never runs."""
         self._writer.expect(stream_name, label.id)
+
+    def define_step(self, stream_name: str, definition: str) -> None:
+        """Says in a sentence what was taken for a step, where no trainer tells."""
+        self.step_definitions[stream_name] = definition
+        self._writer.add_event("step_definition", stream=stream_name, text=storable(definition))
 
     def open_host_span(self, label: SpanLabel) -> None:
         """Begins a span that only JSONTraceHandler's files show, such as Composer's `event/batch`."""
@@ -106,8 +113,8 @@ class Recording:
         self.passes.append(self.current)
         return self.current
 
-    def begin_step(self, pass_: Pass, number: int | None = None) -> None:
-        """Begins a step, by default with the pass's next number."""
+    def begin_step(self, pass_: Pass, number: int | None = None, begun: Row | None = None) -> None:
+        """Begins a step, by default with the pass's next number. `begun` has what it has taken already."""
         if pass_ is not self.current or pass_.step is not None:
             self._return_to(pass_)
         if number is None:
@@ -121,11 +128,12 @@ class Recording:
         if gap.spans or pass_.root.own > _LEAST_GAP_NS:
             self._write_gap(pass_, only_if_notable=True)
         flags = (0 if self.tracer.cycle is None else TRACED) | (0 if pass_.steps else FIRST_IN_PASS)
-        timeline.row = pass_.step = row = Row(gap.stream, pass_.epoch, number, flags, 0, no_time(), [])
+        phases = begun.phases if begun else no_time()  # the very list, by which collectors know a row
+        timeline.row = pass_.step = row = Row(gap.stream, pass_.epoch, number, flags, 0, phases, [])
         if action is not SKIP:
             self.tracer.step_begins(pass_, number)
         pass_.step_span = span = timeline.enter(STEP)
-        row.start = span.start
+        row.start = (begun or span).start
 
     def count_batch(self, batch: Any, samples: float | None = None, tokens: float | None = None) -> None:
         """Adds a batch to what the innermost step has worked on, with what its host knows of its size."""

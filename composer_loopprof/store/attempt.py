@@ -10,6 +10,7 @@ from pathlib import Path
 from ..faults import Faults
 from . import frames
 from .files import scratch_folder
+from .live import request_path
 from .names import RECORDS, is_url
 from .remote import RemoteFolder
 from .schema import Chunk, Header
@@ -108,6 +109,16 @@ class Attempt:
                 self.record.unlink()
             return False
         return True
+
+    def remove(self) -> None:
+        """Removes the record and the files beside it, and the folders that this leaves empty."""
+        with suppress(OSError):
+            for path in self.record.parent.glob(f"{self.name}.*"):
+                path.unlink()
+            if not any(self.record.parent.glob("*.record")):
+                request_path(self.folder).unlink(missing_ok=True)
+            self.record.parent.rmdir()
+            self.folder.rmdir()
 
     def upload_record_if_due(self) -> None:
         pause = max(self._least_pause_s, self._size / UPLOAD_BYTES_PER_S)

@@ -17,6 +17,7 @@ class StreamTotals(NamedTuple):
     host: list[float]
     device_steps: int
     device: list[float]
+    step_definition: str = ""
 
 
 def closing_words(
@@ -30,6 +31,7 @@ def closing_words(
     lines = ["", "Where the time went"]
     for name, totals in sorted(streams.items(), key=lambda item: -sum(item[1].host))[:6]:
         lines += paragraph(f"{name}: {counted(totals.steps, 'step')} in {duration(sum(totals.host))}")
+        lines += paragraph(totals.step_definition, "  ", "  ")
         lines += _phases(totals)
     if findings:
         lines += ["", *findings_section(findings[:3])]

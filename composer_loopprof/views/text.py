@@ -109,7 +109,7 @@ def _stream_heading(name: str, stream: StreamReport) -> list[str]:
         text += " on the GPU" if is_on_device(stream) else ""
     if stream["traced_steps"]:
         text += f" ({stream['traced_steps']:,} under torch.profiler)"
-    return paragraph(text)
+    return [*paragraph(text), *paragraph(stream.get("step_definition", ""), "  ", "  ")]
 
 
 def _longest(row: Stats) -> str:

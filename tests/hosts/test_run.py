@@ -53,7 +53,7 @@ def test_the_script_sees_what_it_would_under_python(program, tmp_path):
         expected = json.load(alone.stdout)
     status, out, err = loopprof_run(*arguments, env=environment)
     assert (status, json.loads(out)) == (7, expected)
-    assert err.startswith("loopprof: no trainer appeared") and err.count("\n") == 1
+    assert err.startswith("loopprof: no step was found") and err.count("\n") == 1
     assert not list(temporary.iterdir())
 
 
@@ -71,6 +71,9 @@ def test_errors_and_signals_are_the_scripts():
         (["-m"], "name the module to run"),
         (["missing.py"], "there is no script missing.py"),
         (["--config", "missing.yaml", "script.py"], "missing.yaml"),
+        (["--set", "foldr=run", "script.py"], "did you mean `folder`"),
+        (["--set", "quiet", "script.py"], "expected dotted.key=value"),
+        (["--folder", "{rnk}", "script.py"], "rnk"),
         (["--config", "typo.yaml", "script.py"], "did you mean `folder`"),
     ],
 )
@@ -114,6 +117,6 @@ def test_the_ranks_that_a_launcher_starts_are_profiled():
     torchrun = str(Path(sys.executable).with_name("torchrun"))
     script = write("train.py", ENGINE)
     status, _, err = loopprof_run(torchrun, *options, script, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
-    assert status == 0 and "no trainer" not in err, err
+    assert status == 0 and "no step" not in err, err
     assert [steps("loopprof_run", rank=rank) for rank in (0, 1)] == [{"train": 3}] * 2
     assert traces.traced_steps("loopprof_run") == [[1, 2], [1, 2]]

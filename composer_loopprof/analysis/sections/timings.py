@@ -29,6 +29,9 @@ def add_timings(report: Report, data: RunData) -> None:
             "slowest_steps": _slowest_steps(stream),
             "loader": stream.loader,
         }
+        for event in stream.record.events:
+            if event.kind == "step_definition" and event.details.get("stream") == stream.name:
+                timings["step_definition"] = str(event.details.get("text"))
         _add_device_times(stream, timings)
         report["streams"][stream.name].update(timings)
 

@@ -9,7 +9,7 @@ _folder, _this = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__n
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _folder]
 try:
     with suppress(ModuleNotFoundError):  # a child may be another environment's Python
-        import_module("composer_loopprof.auto.trainers").watch()
+        import_module("composer_loopprof.auto.script").watch()
     try:
         import_module("sitecustomize")  # the one that this one hides
     except ModuleNotFoundError as error:

@@ -61,6 +61,12 @@ class StackSampler(Collector):
             if thread:
                 thread.stop()
 
+    def add_earlier(self, samples: Iterable[Sample]) -> None:
+        """Puts samples from before the call into the open row."""
+        for sample in samples:
+            sample.place = [_row_and_label(self.context.timeline)]
+            self._in_open_rows.append(sample)
+
     def _failed(self, error: Exception) -> None:
         self.context.faults.failed(f"the {self.name}", error)
 
