@@ -20,7 +20,7 @@ test-newest: .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
 	$(INSTALL) --python .venv-newest/bin/python --upgrade -e . --group test --group hosts
 	.venv-newest/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile \
-		tests/hosts tests/gpu tests/record tests/tracing tests/store \
+		tests/auto tests/hosts tests/gpu tests/record tests/tracing tests/store \
 		tests/test_released_surface.py tests/cli tests/config
 
 # With GPU_PYTHON=python3 it installs nothing, and uses that interpreter's torch and trainers.

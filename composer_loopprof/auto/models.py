@@ -21,7 +21,7 @@ _MOST_KNOWN = 1_000
 class Model:
     """A module that the script calls, or a compiled function, for which `module` gives None."""
 
-    module: Any = lambda: None  # noqa: E731
+    module: Any = lambda: None
     # The number of weights that need a gradient.
     size: int = 0
     # Whether an optimizer has its weights, or a backward pass has followed a call that needed gradients.

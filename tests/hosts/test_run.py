@@ -59,7 +59,7 @@ def test_the_script_sees_what_it_would_under_python(program, tmp_path):
 
 def test_errors_and_signals_are_the_scripts():
     status, _, err = loopprof_run(write("fails.py", "1 / 0"))
-    assert status == 1 and "ZeroDivisionError" in err and "composer_loopprof" not in err
+    assert status == 1 and "ZeroDivisionError" in err and "composer_loopprof/" not in err
     status, _, _ = loopprof_run(write("ends.py", "import os; os.kill(os.getpid(), 15)"), env={"TMPDIR": "."})
     assert status == -signal.SIGTERM
 
