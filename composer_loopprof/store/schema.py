@@ -50,6 +50,8 @@ STACK_SAMPLE = np.dtype(
 )
 WORKER_SAMPLE = np.dtype([("time", "<f8"), ("stack", "<u4"), ("activity", "u1"), ("seconds", "<f4")])
 ACTIVITY_UNKNOWN, COMPUTING, WAITING = range(3)
+# The kind of event that counts samples which were taken only where the loop let go of the GIL.
+INEXACT_SAMPLES = "inexact samples"
 
 # Each table under its field in `Chunk`. When attempts are joined, columns are renumbered by their names:
 # `row`, `start` and `time` move on, and `stream` and those in INTERNED are looked up again.

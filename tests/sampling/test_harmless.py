@@ -19,6 +19,7 @@ from torch.utils.data._utils import worker
 
 from composer_loopprof import Profiler
 from composer_loopprof.record.collectors import stacks
+from composer_loopprof.record.sampling import activity
 
 from .jobs import Rows, compute, train, wait
 
@@ -114,3 +115,23 @@ def test_a_fault_of_the_sampler_is_one_warning_and_the_timings_are_kept(profiler
     monkeypatch.setattr(stacks, "source_of", lambda frame: 1 / 0)
     report = train(profiler, [torch.ones(4)] * 10, lambda step: wait(0.02))
     assert report["streams"]["train"]["steps"] == 10 and "the stack sampler failed" in warned.pop()
+
+
+def test_threads_that_compete_for_the_gil_keep_their_switch_interval(profiler, monkeypatch):
+    monkeypatch.setattr(activity, "_BUSY_SHARE", 0.02)  # a loaded machine gives the thread little
+    seen, is_done = [], threading.Event()
+
+    def prepare_batches():
+        while not is_done.is_set():
+            seen.append(sys.getswitchinterval())
+            sum(range(10_000))
+
+    thread, usual = threading.Thread(target=prepare_batches), sys.getswitchinterval()
+    thread.start()
+    try:
+        report = train(profiler, [torch.ones(4)] * 30, lambda step: wait(0.04))
+    finally:
+        is_done.set()
+        thread.join()
+    assert set(seen[-len(seen) // 4 :]) == {usual}
+    assert any("other threads" in sentence for sentence in report["not_checked"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...phases import PHASES
-from ...store.schema import ACTIVITY_UNKNOWN
+from ...store.schema import ACTIVITY_UNKNOWN, INEXACT_SAMPLES
 from ...text import counted
 from ..report import HotLine, Report
 from ..run import RunData
@@ -50,6 +50,12 @@ def unseen_lines(report: Report, data: RunData) -> Iterator[str]:
         yield f"Slow lines: their times rest on only {counted(count, 'stack sample')}. Run it for longer."
     if (tables["stack_samples"]["activity"] == ACTIVITY_UNKNOWN).all():
         yield "Whether a line computes or waits: only Linux tells, in /proc."
+    events = data.streams[0].record.events
+    if sum(event.details["count"] for event in events if event.kind == INEXACT_SAMPLES) > count / 4:
+        yield (
+            "Exact lines: other threads of the job kept the interpreter busy, so short stretches, and "
+            "the loop's wait for the GIL, count for the nearest torch call. Move that work to processes."
+        )
     for stream in data.streams:
         waits = stream.samples.in_rows(stream.is_usual & ~stream.is_first)
         waited_s = waits[waits.have(lambda one: one.waits_for_workers)].seconds

@@ -7,7 +7,7 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, WAITING, Source, Stack
+from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, INEXACT_SAMPLES, WAITING, Source, Stack
 from .. import clock
 from ..labels import STEP
 from ..recording import Recording
@@ -21,6 +21,7 @@ from .base import Collector, Context
 # Past the second, it is left out.
 MOST_WHOLE_STACKS, MOST_STACKS = 3_000, 6_000
 _MOST_UNWRITTEN = 10_000
+_NOTABLY_INEXACT = 20
 _ACTIVITIES = {False: COMPUTING, True: WAITING, None: ACTIVITY_UNKNOWN}
 _row_and_label = attrgetter("row.phases", "top.label.id")
 
@@ -37,6 +38,7 @@ class StackSampler(Collector):
         self._in_open_rows: deque[Sample] = deque(maxlen=_MOST_UNWRITTEN)
         self._unwritten: deque[tuple[int, Sample]] = deque(maxlen=_MOST_UNWRITTEN)
         self._of_workers: deque[tuple[float, Stack, int, float]] = deque(maxlen=_MOST_UNWRITTEN)
+        self._inexact = 0
         self._reader = StackReader()
         self._stacks: dict[Stack, int] = {}
         self._lines: set[tuple[str, int]] = set()
@@ -97,11 +99,15 @@ class StackSampler(Collector):
         self._receive()
         while self._unwritten and (self._unwritten[0][1].seconds or not self._thread):
             position, sample = self._unwritten.popleft()
+            self._inexact += not sample.is_exact
             if position >= 0 and (stack := self._number(self._reader.stack(sample.frames))) is not None:
                 (_, label), *markers = sample.place
                 marker = max(markers, key=attrgetter("start")).label if markers else STEP
                 activity = _ACTIVITIES[sample.is_waiting]
                 writer.add("stack_samples", (position, label, marker.id, stack, activity, sample.seconds))
+        if self._inexact >= _NOTABLY_INEXACT:
+            writer.add_event(INEXACT_SAMPLES, count=self._inexact)
+            self._inexact = 0
         while self._of_workers:
             when, whole, activity, seconds = self._of_workers.popleft()
             if (stack := self._number(whole)) is not None:

@@ -14,12 +14,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, chain, compress, count, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
+
+from .activity import Activity, OtherThreads
 
 # The mean time between two samples grows with the run's age. A short run gets enough of them, a run of a
 # minute pays little, and after that each doubling of the age adds 1,400: a week has about 18,000.
@@ -48,6 +49,7 @@ class Sample:
     # The time that it stands for. It is 0 until the sample is complete.
     seconds: float = 0.0
     is_waiting: bool | None = None  # None if the system does not tell
+    is_exact: bool = True  # false if it was taken where the thread let go of the GIL
 
 
 class SamplingThread:
@@ -71,7 +73,8 @@ class SamplingThread:
     ) -> None:
         self._on_error, self._at_the_moment, self._afterwards = on_error, at_the_moment, afterwards
         self._began, self._thinning = began, thinning
-        self._target, self._activity = threading.get_ident(), _Activity()
+        self._target, self._activity = threading.get_ident(), Activity()
+        self._other_threads = OtherThreads()
         self._random = random.Random()  # the job's own generator must not move
         self._stopped = threading.Lock()  # cheaper to wait for than an Event
         self._stopped.acquire()
@@ -103,8 +106,10 @@ class SamplingThread:
         now = time.monotonic()
         due = now + self._interval_s(now) * self._random.random()
         for taken in count():
+            # Threads that compete for the GIL would lose time by handing it to each other so often.
+            is_exact = not self._other_threads.are_busy()
             # Early by as long as it may take to get the GIL at the usual switch interval.
-            lead = min(sys.getswitchinterval() + 0.0005, _LONGEST_LEAD_S)
+            lead = min(sys.getswitchinterval() + 0.0005, _LONGEST_LEAD_S) if is_exact else 0.0
             if self._stopped.acquire(timeout=max(0.0, due - lead - time.monotonic())):
                 return
             is_costly = time.thread_time() > _MOST_CPU_S * (taken + 10)
@@ -117,7 +122,7 @@ class SamplingThread:
                 seconds += interval
                 due += interval * self._random.uniform(0.5, 1.5)  # never in step with the loop
             sample.is_waiting = self._activity.is_waiting()
-            sample.seconds = seconds
+            sample.is_exact, sample.seconds = is_exact, seconds
             self._afterwards(sample)
 
     def _sample_at(self, due: float, switch_us: int) -> Sample:
@@ -183,42 +188,6 @@ class _SwitchInterval:
 _switch_interval = _SwitchInterval()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_switch_interval.restore)
-
-
-class _Activity:
-    """Tells whether the thread that created it computes or waits. Only Linux tells."""
-
-    def __init__(self) -> None:
-        self._path = f"/proc/self/task/{threading.get_native_id()}/stat"
-        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident()) if sys.platform == "linux" else 0
-        self._status: int | None = None
-        self._cpu_before = self._before = 0.0
-
-    def __enter__(self) -> None:
-        with suppress(OSError):
-            self._status = os.open(self._path, os.O_RDONLY)
-
-    def __exit__(self, *exception: object) -> None:
-        if self._status is not None:
-            with suppress(OSError):
-                os.close(self._status)
-
-    def watch(self) -> None:
-        if self._status is not None:
-            with suppress(OSError):
-                self._cpu_before, self._before = time.clock_gettime(self._cpu_clock), time.monotonic()
-
-    def is_waiting(self) -> bool | None:
-        if self._status is None:
-            return None
-        try:
-            cpu_s = time.clock_gettime(self._cpu_clock) - self._cpu_before
-            if cpu_s > 0.9 * (time.monotonic() - self._before):
-                return False
-            # Reading frees the GIL, so a thread that waited only for us is running again.
-            return os.pread(self._status, 100, 0).rpartition(b") ")[2][:1] != b"R"
-        except OSError:
-            return None
 
 
 def _prepare_thread() -> None:
