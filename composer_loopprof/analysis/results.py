@@ -33,7 +33,9 @@ class Analysis:
 def analyse_run(data: RunData) -> Analysis:
     report = empty_report([])
     report["streams"] = {stream.name: {} for stream in data.streams}
-    found = find(Context(data.streams, data.digests, data.peers, collectives=data.collectives))
+    context = Context(data.streams, data.digests, data.peers, collectives=data.collectives)
+    context.streams_of_rank = data.streams_of_rank
+    found = find(context)
     report["findings"] = [finding.row(sum(stream.wall_s for stream in data.streams)) for finding in found]
     for add_section in SECTIONS:
         add_section(report, data)

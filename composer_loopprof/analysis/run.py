@@ -30,7 +30,7 @@ class RunData:
         # Before the record, which is then whole if the job is said to have ended.
         self.statuses = launch_statuses(run.launches[-1], is_copy=folder.is_copy)
         self.warnings: dict[int, list[str]] = {}
-        self.streams = self._read(self.rank)
+        self.streams = self.streams_of_rank(self.rank)
         self.peers = (
             peers_of(self.streams, self.ranks, self._each_rank(progress)) if len(self.ranks) > 1 else {}
         )
@@ -38,13 +38,15 @@ class RunData:
         self.digests = {stream.name: self._digest(stream.name) for stream in self.streams}
         self.collectives = {stream.name: self._collectives(stream.name) for stream in self.streams}
 
-    def _read(self, rank: int) -> list[Stream]:
+    def streams_of_rank(self, rank: int) -> list[Stream]:
         record = self.folder.record(self.attempts[rank])
         self.warnings[rank] = record.warnings
         return streams_of(record)
 
     def _each_rank(self, progress: Progress) -> Iterator[list[Stream]]:
-        return (self.streams if rank == self.rank else self._read(rank) for rank in progress(self.ranks))
+        return (
+            self.streams if rank == self.rank else self.streams_of_rank(rank) for rank in progress(self.ranks)
+        )
 
     def _digest(self, stream: str) -> Digest:
         stored = [note.digest for note in self.notes if (note.rank, note.stream) == (self.rank, stream)]

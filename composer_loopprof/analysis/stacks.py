@@ -1,13 +1,17 @@
 """What a sampled stack means: which line it blames, what that line calls, and what kind of work it is."""
 
 import re
+import sys
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..store.schema import NATIVE, OPERATOR, UNNAMED, Frame, Stack
 
 _TRAINERS = {"composer", "lightning", "pytorch_lightning", "ignite", "fastai", "emloop", "transformers"}
-_TRAINERS_ENTRY = re.compile(r"(Trainer|Engine|Learner|MainLoop)\.|^(fit|fine_tune)")
+_TRAINERS_ENTRY = re.compile(
+    r"(^|Trainer\.|Engine\.|Learner\.|MainLoop\.)"
+    r"(fit\w*|fine_tune|train|run\w*|eval|evaluate|validate|test|predict)$"
+)
 _PLUMBING = {
     "torch",
     "multiprocessing",
@@ -24,6 +28,8 @@ _FILES_OF_NO_ARITHMETIC = re.compile(
     r"torch/(serialization|utils/(data|tensorboard)|cuda/memory)|torchmetrics/"
 )
 _TENSOR_PACKAGES = ("torch", "einops", "triton", "flash_attn", "xformers", "apex", "deepspeed", "accelerate")
+# A direct call into any other compiled module may well be a custom kernel.
+_OTHER_COMPILED = {*sys.stdlib_module_names, "numpy", "scipy", "pandas", "cv2", "PIL", "h5py", "pyarrow"}
 _SHARED_WITH_TENSORS = {"split", "sort", "values"}
 _METHODS_OF_BUILT_INS = {f".{name}" for name in {*dir(str), *dir(list), *dir(dict)} - _SHARED_WITH_TENSORS}
 
@@ -69,12 +75,13 @@ def _position(stack: Stack) -> int:
 
 def _is_trainers_entry(beneath: Stack) -> bool:
     """Whether the line above only starts a trainer, as `trainer.fit()` does. All time lies under that."""
-    return any(one.package in _TRAINERS and _TRAINERS_ENTRY.search(one.function) for one in beneath[:2])
+    return any(one.package in _TRAINERS and _TRAINERS_ENTRY.search(one.function) for one in beneath[:3])
 
 
 def _name(frame: Frame) -> str:
     """Gives the function's own name. A comprehension counts as the function that it stands in."""
-    return re.sub(r"(\.<(\w+comp|genexpr)>)+$", "", frame.function).rpartition(".")[2]
+    name = re.sub(r"(\.<(\w+comp|genexpr)>)+$", "", frame.function).rpartition(".")[2]
+    return re.sub(r"^torch_dynamo_resume_in_(\w+)_at_\d+$", r"\1", name)  # its rest after a graph break
 
 
 def _calls(beneath: Stack) -> str | None:
@@ -96,6 +103,7 @@ def _work(beneath: Stack) -> Work:
     first = beneath[0]
     if first.package == "builtins" or first.function in _METHODS_OF_BUILT_INS:
         return Work.PYTHON
-    if not first.package or any(frame.package.startswith(_TENSOR_PACKAGES) for frame in beneath):
+    may_be_kernel = first.file == NATIVE and first.package not in _OTHER_COMPILED
+    if may_be_kernel or any(frame.package.startswith(_TENSOR_PACKAGES) for frame in beneath):
         return Work.TENSORS
     return Work.LIBRARY

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from msgspec import structs
+from msgspec import msgpack, structs
 
 from ..text import counted, duration
 from . import frames, live
@@ -38,7 +38,7 @@ class Record:
     # What the INTERNED columns refer to.
     labels: list[LabelInfo]
     quantity_names: list[str]
-    stacks: list[Stack]
+    packed_stacks: list[bytes]
     sources: dict[tuple[str, int], str]  # by file and line
     # The first row of each attempt.
     attempt_starts: list[int]
@@ -52,6 +52,10 @@ class Record:
     def __post_init__(self) -> None:
         self.rows, self.calls = self.tables["rows"], self.tables["calls"]
         self.device, self.samples = self.tables["device"], self.tables["samples"]
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return list(map(msgpack.Decoder(Stack).decode, self.packed_stacks))
 
     @cached_property
     def call_rows(self) -> np.ndarray:

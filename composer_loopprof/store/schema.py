@@ -66,7 +66,7 @@ TABLES = {
     "worker_samples": WORKER_SAMPLE,
 }
 # The columns that hold a position in a list, with that list's field in `Chunk`.
-INTERNED = {"label": "labels", "quantity": "quantity_names", "stack": "stacks"}
+INTERNED = {"label": "labels", "quantity": "quantity_names", "stack": "packed_stacks"}
 
 
 class Frame(Struct, frozen=True, array_like=True, gc=False):
@@ -210,7 +210,7 @@ class Chunk(Struct, omit_defaults=True):
     events: list[Event] = []
     quantity_names: list[str] = []
     quantities: bytes = b""
-    stacks: list[Stack] = []
+    packed_stacks: list[bytes] = []  # each in MessagePack, since most ranks' are never looked at
     stack_samples: bytes = b""
     worker_samples: bytes = b""
     sources: list[Source] = []

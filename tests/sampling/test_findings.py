@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from composer_loopprof import Profiler
+from composer_loopprof import Profiler, load
 
 from . import jobs
 from .jobs import Rows, compute, line, train, wait
@@ -115,3 +115,16 @@ def test_a_call_of_the_garbage_collector_is_one_finding_with_its_line(profiler):
     report = train(profiler, BATCHES[:8], collect)
     assert of_kind(report, "gc_pauses")[0]["where"]["line"] == line("collect", __file__)
     assert not of_kind(report, "slow_code")
+
+
+def test_a_straggler_has_the_line_that_the_other_rank_lacks(often, monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    for rank in (0, 1):  # in turn, as only their durations are compared
+        monkeypatch.setenv("RANK", str(rank))
+        profiler = Profiler(folder="run", trace_streams=[], quiet=True)
+        for _ in profiler.iterate(DataLoader(Rows(wait, 0.04 * rank, 30))):
+            compute(0.005)
+            time.sleep(0.04 * (1 - rank))  # stands for the collective
+    [found] = of_kind(load("run").to_dict(), "straggler")
+    assert (found["rank"], found["where"]) == (1, where("wait"))

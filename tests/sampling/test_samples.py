@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec import msgpack
 from torch.utils.data import DataLoader
 
 from composer_loopprof import Profiler, load
@@ -166,6 +167,6 @@ def test_ever_new_stacks_are_cut_down_to_their_line(profiler, monkeypatch):
 
     report = train(profiler, BATCHES, lambda step: nested(5 * step))
     [record] = Path("run").rglob("*.record")
-    stored = [stack for chunk in frames.read(record, Chunk) for stack in chunk.stacks]
+    stored = [msgpack.decode(stack) for chunk in frames.read(record, Chunk) for stack in chunk.packed_stacks]
     assert sum(len(stack) > 3 for stack in stored) <= 3
     assert hot_lines(report, function="wait")[0]["seconds"] > 0.3

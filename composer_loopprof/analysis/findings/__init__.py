@@ -63,5 +63,5 @@ def find(context: Context) -> list[Finding]:
         if new := [one for one in rule(context) if not is_untimed or one.kind in _WITHOUT_PHASE_TIMES]:
             candidates += new
             context.found = one_per_cause(candidates, context)
-    found = [with_prediction(with_place(finding), context) for finding in context.found]
+    found = [with_prediction(with_place(finding, context), context) for finding in context.found]
     return sorted(found, key=lambda finding: -finding.seconds)

@@ -120,6 +120,8 @@ class Context:
         self.peers = {name: one for name, one in peers.items() if one.can_be_compared}
         # What all streams took, without start-up and without the profiler.
         self.run_s = sum(stream.steady_s for stream in streams)
+        # Reads another rank's record again.
+        self.streams_of_rank: Callable[[int], list[Stream]] = lambda rank: []
         # The findings of the rules so far, one for each cause.
         self.found: list[Finding] = []
         self._costs = [cost for stream in self.streams for cost in costs_of(stream, digests[stream.name])]

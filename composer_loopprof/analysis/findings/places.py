@@ -8,7 +8,7 @@ import numpy as np
 from ...phases import PHASES
 from ..costs import Cost
 from ..samples import Line, Samples
-from .base import Finding
+from .base import Context, Finding
 
 # A line that has less of a finding's samples is not its cause.
 _LEAST_SHARE = 0.25
@@ -33,11 +33,11 @@ def samples_in(cost: Cost) -> Samples:
     return samples if cost.kind == "checkpoint" else samples[~np.isin(samples.entries["label"], callbacks)]
 
 
-def with_place(finding: Finding) -> Finding:
+def with_place(finding: Finding, context: Context) -> Finding:
     """Adds the line that most of the finding's time was spent in, if one stands out."""
-    if finding.where or finding.cost is None:
+    if finding.where:
         return finding
-    shares = _shares(finding, finding.cost)
+    shares = _shares(finding, finding.cost) if finding.cost else _shares_on_late_rank(finding, context)
     if not shares or shares[0][0] < _LEAST_SHARE:
         return finding
     share, line = shares[0]
@@ -62,7 +62,7 @@ def describe(line: Line) -> str:
 
 
 def _shares(finding: Finding, cost: Cost) -> list[tuple[float, Line]]:
-    """Gives the lines with their share of what the finding claims, largest first."""
+    """Gives the lines with their share of what the finding claims of its part, largest first."""
     stream, samples = cost.stream, samples_in(cost)
     numbers = np.arange(len(stream.rows))
     is_claimed, is_calm = ~stream.is_start_up, np.zeros(len(numbers), bool)
@@ -77,11 +77,33 @@ def _shares(finding: Finding, cost: Cost) -> list[tuple[float, Line]]:
     elif cost.phase == "data":
         is_claimed = stream.is_usual
 
-    claimed, calm = samples.in_rows(is_claimed), samples.in_rows(is_calm)
     scale = is_claimed.sum() / max(is_calm.sum(), 1)
-    usual = {(line.file, line.line): scale * line.seconds for line in calm.lines()}
-    excess = [(line.seconds - usual.get((line.file, line.line), 0), line) for line in claimed.lines()]
-    # Samples that are too few for the time that was measured name no line.
     measured_s = cost.seconds[is_claimed].sum() - scale * cost.seconds[is_calm].sum()
-    whole_s = max(sum(max(seconds, 0) for seconds, _ in excess), float(measured_s) / 2, 1e-9)
+    return _excess(samples.in_rows(is_claimed), samples.in_rows(is_calm), scale, float(measured_s))
+
+
+def _shares_on_late_rank(finding: Finding, context: Context) -> list[tuple[float, Line]]:
+    """Gives the lines in which a straggler spends more than the rank that is least late."""
+    if finding.kind != "straggler" or finding.rank is None or finding.stream is None:
+        return []
+    name, phase = finding.stream.name, finding.subject
+    peers = context.peers.get(name)
+    if peers is None or phase not in peers.lateness:
+        return []
+    punctual = peers.ranks[int(peers.lateness[phase].sum(axis=1).argmin())]
+    samples = [
+        stream.samples.in_rows(~stream.is_start_up).in_phase(phase)
+        for rank in (finding.rank, punctual)
+        for stream in context.streams_of_rank(rank)
+        if stream.name == name
+    ]
+    return _excess(samples[0], samples[1], 1.0, finding.seconds) if len(samples) == 2 else []
+
+
+def _excess(slow: Samples, calm: Samples, scale: float, measured_s: float) -> list[tuple[float, Line]]:
+    """Gives each line's share of what `slow` has more than `scale` times `calm`, largest first."""
+    usual = {(line.file, line.line): scale * line.seconds for line in calm.lines()}
+    excess = [(line.seconds - usual.get((line.file, line.line), 0), line) for line in slow.lines()]
+    # Samples that are too few for the time that was measured name no line.
+    whole_s = max(sum(max(seconds, 0) for seconds, _ in excess), measured_s / 2, 1e-9)
     return sorted(((seconds / whole_s, line) for seconds, line in excess), key=lambda pair: -pair[0])

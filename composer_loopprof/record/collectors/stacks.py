@@ -7,6 +7,8 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+from msgspec import msgpack
+
 from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, INEXACT_SAMPLES, WAITING, Source, Stack
 from .. import clock
 from ..labels import STEP
@@ -121,7 +123,7 @@ class StackSampler(Collector):
             own = max((at for at, frame in enumerate(stack) if not frame.package), default=len(stack) - 1)
             stack = (*stack[own : own + 2], *stack[own + 2 :][-1:])
         if stack not in self._stacks and len(self._stacks) < MOST_STACKS:
-            self._stacks[stack] = self.context.writer.intern("stack", stack)
+            self._stacks[stack] = self.context.writer.intern("stack", msgpack.encode(stack))
             for frame in stack:
                 if frame.line and not frame.package and (frame.file, frame.line) not in self._lines:
                     self._lines.add((frame.file, frame.line))

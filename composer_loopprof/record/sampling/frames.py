@@ -79,10 +79,12 @@ def _package(file: str, module: str) -> str:
         main = getattr(sys.modules.get("__main__"), "__package__", None) or ""
         is_the_job = module in ("__main__", "__mp_main__") or package == main.partition(".")[0]
         return "" if is_the_job else package or "library"
+    if file.startswith("<eval_with_key>") or "torchinductor" in file:  # written by torch.fx or the compiler
+        return "torch"
     is_generated = file.startswith("<") and module not in ("__main__", "__mp_main__")
     if is_generated or file.startswith(_STANDARD_LIBRARY):
         return package or "python"
-    return "torch" if "torchinductor" in file else ""
+    return ""
 
 
 def _shortened(stack: Stack) -> Stack:
