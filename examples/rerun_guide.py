@@ -1,12 +1,13 @@
-"""Runs the commands of docs/slow-input.md in an empty folder, and puts their output into the page."""
+"""Runs a guide's commands in an empty folder, and puts their output into it. The default is slow-input.md."""
 
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 EXAMPLES = Path(__file__).resolve().parent
-GUIDE = EXAMPLES.parent / "docs" / "slow-input.md"
+GUIDE = EXAMPLES.parent / "docs" / (sys.argv[1] if sys.argv[1:] else "slow-input.md")
 
 
 def main():

@@ -112,9 +112,19 @@ def test_weights_and_random_numbers_are_those_of_a_job_without_it(often):
 
 
 def test_a_fault_of_the_sampler_is_one_warning_and_the_timings_are_kept(profiler, warned, monkeypatch):
-    monkeypatch.setattr(stacks, "source_of", lambda frame: 1 / 0)
+    monkeypatch.setattr(stacks.StackReader, "stack", lambda *arguments: 1 / 0)
     report = train(profiler, [torch.ones(4)] * 10, lambda step: wait(0.02))
     assert report["streams"]["train"]["steps"] == 10 and "the stack sampler failed" in warned.pop()
+
+
+def test_source_files_that_hang_cost_only_their_text(profiler, monkeypatch):
+    thawed = threading.Event()
+    monkeypatch.setattr(stacks, "source_of", lambda frame: thawed.wait() and "")
+    try:
+        stream = train(profiler, [torch.ones(4)] * 10, lambda step: wait(0.02))["streams"]["train"]
+    finally:
+        thawed.set()
+    assert stream["steps"] == 10 and stream["hot_lines"][0]["source"] is None
 
 
 def test_threads_that_compete_for_the_gil_keep_their_switch_interval(profiler, monkeypatch):

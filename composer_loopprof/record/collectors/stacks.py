@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec import msgpack
 
-from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, INEXACT_SAMPLES, WAITING, Source, Stack
+from ...background import BackgroundThread
+from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, INEXACT_SAMPLES, WAITING, Frame, Source, Stack
 from .. import clock
 from ..labels import STEP
 from ..recording import Recording
@@ -24,6 +25,7 @@ from .base import Collector, Context
 MOST_WHOLE_STACKS, MOST_STACKS = 3_000, 6_000
 _MOST_UNWRITTEN = 10_000
 _NOTABLY_INEXACT = 20
+_SOURCE_PATIENCE_S = 1.0
 _ACTIVITIES = {False: COMPUTING, True: WAITING, None: ACTIVITY_UNKNOWN}
 _row_and_label = attrgetter("row.phases", "top.label.id")
 
@@ -44,6 +46,9 @@ class StackSampler(Collector):
         self._reader = StackReader()
         self._stacks: dict[Stack, int] = {}
         self._lines: set[tuple[str, int]] = set()
+        self._unread: deque[Frame] = deque()
+        # The code's storage may hang while the run folder's does not.
+        self._source_thread = BackgroundThread("source reader", context.faults)
         context.writer.before_write.append(self._write_guarded)
 
     def start(self, recording: Recording) -> None:
@@ -114,9 +119,11 @@ class StackSampler(Collector):
             when, whole, activity, seconds = self._of_workers.popleft()
             if (stack := self._number(whole)) is not None:
                 writer.add("worker_samples", (when, stack, activity, seconds))
+        if self._unread:
+            self._source_thread.run(self._read_sources, _SOURCE_PATIENCE_S)
 
     def _number(self, stack: Stack) -> int | None:
-        """Gives a stack's number in the record, which then also has the source of the user's lines in it."""
+        """Gives a stack's number in the record, and notes the user's lines in it that are new."""
         if (number := self._stacks.get(stack)) is not None or not stack:
             return number
         if len(self._stacks) >= MOST_WHOLE_STACKS:
@@ -127,5 +134,10 @@ class StackSampler(Collector):
             for frame in stack:
                 if frame.line and not frame.package and (frame.file, frame.line) not in self._lines:
                     self._lines.add((frame.file, frame.line))
-                    self.context.writer.add_source(Source(frame.file, frame.line, source_of(frame)))
+                    self._unread.append(frame)
         return self._stacks.get(stack)
+
+    def _read_sources(self) -> None:
+        while self._unread:
+            frame = self._unread.popleft()
+            self.context.writer.add_source(Source(frame.file, frame.line, source_of(frame)))
