@@ -32,6 +32,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def on_a_free_machine():
+    """Other tests compete for the cores, which is no finding of the job under test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("composer_loopprof.analysis.findings.cpu.LEAST_LOST_S", float("inf"))
+        yield
+
+
 class Clock:
     """The real clock, plus the delays that a test plants. Plant whole seconds, and noise will not matter."""
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..phases import PHASES
 from ..store.reader import Record
-from ..store.schema import BETWEEN_STEPS, COMPILED, FIRST_IN_PASS, TRACED, LabelInfo
+from ..store.schema import BETWEEN_STEPS, COMPILED, COUNTERS, FIRST_IN_PASS, TRACED, LabelInfo
 from .samples import Samples, samples_of
 
 START_UP_STEPS = 3
@@ -61,6 +61,12 @@ class Stream:
         return bool(self.loader.get("num_workers")) and not self.loader.get("persistent_workers")
 
     @property
+    def cores(self) -> int:
+        """This rank's part of the node's cores."""
+        machine = self.record.header.machine
+        return max(1, (machine.get("cores") or 1) // (machine.get("local_world_size") or 1))
+
+    @property
     def trains(self) -> bool:
         return self.name == "train" or bool(self.phases[:, PHASES.index("backward")].any())
 
@@ -106,6 +112,13 @@ class Stream:
     def samples(self) -> Samples:
         """The stack samples of the loop, and of the workers that it waited for."""
         return samples_of(self)
+
+    def counter(self, name: str, key: str) -> np.ndarray:
+        """Gives a system counter's samples that were taken in this stream's rows, start-up aside."""
+        record = self.record
+        samples = record.samples[record.samples["counter"] == COUNTERS.index((name, key))]
+        rows = np.searchsorted(np.maximum.accumulate(record.rows["start"]), samples["time"]) - 1
+        return samples[np.isin(rows, self.positions[~self.is_start_up])]
 
     def per_row(self, calls: Calls) -> np.ndarray:
         return np.bincount(calls.row, calls.seconds, len(self.rows))

@@ -105,7 +105,7 @@ def machine(device: torch.device | None) -> dict[str, Any]:
     local_world_size = placement()["local_world_size"]
     return {
         "cpu": _cpu_name(),
-        "cores": min(_allowed_cores(local_world_size), _cpu_quota()),
+        "cores": min(_allowed_cores(local_world_size), math.ceil(cpu_quota() or 1e9)),
         **device_facts(device),
         "local_world_size": local_world_size,
         "torch": str(torch.__version__),
@@ -121,14 +121,23 @@ def _allowed_cores(local_world_size: int) -> int:
     return min(len(own) * max(1, local_world_size), len(own | launchers))
 
 
-def _cpu_quota() -> float:
+def cpu_quota() -> float | None:
     """The cores' worth of time that a container may use, under cgroup v2 or v1."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # no quota is "max" or -1
             quota, period = (int(word) for name in files for word in (_CGROUP / name).read_text().split())
             if quota > 0:
-                return math.ceil(quota / period)
-    return math.inf
+                return quota / period
+    return None
+
+
+def throttled_s() -> float | None:
+    """The time for which the container's quota has held its processes back, summed over cores."""
+    for name, key, unit_s in (("cpu.stat", "throttled_usec", 1e-6), ("cpu/cpu.stat", "throttled_time", 1e-9)):
+        with suppress(OSError, ValueError):
+            words = (_CGROUP / name).read_text().split()
+            return int(words[words.index(key) + 1]) * unit_s
+    return None
 
 
 def _cpu_name() -> str:

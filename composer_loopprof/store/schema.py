@@ -108,6 +108,16 @@ COUNTERS = (
     ("memory/cuda", "reserved_gb"),
     ("gpu", "utilization_percent"),
     ("gpu", "clock_mhz"),
+    # Percent of one core: on a core, and ready to run but without one. `threads` are the process's others.
+    ("cpu/loop", "cpu_percent"),
+    ("cpu/loop", "waiting_percent"),
+    ("cpu/threads", "cpu_percent"),
+    ("cpu/threads", "waiting_percent"),
+    ("cpu/workers", "cpu_percent"),
+    ("cpu/workers", "waiting_percent"),
+    ("cpu/cores", "cpu_percent"),  # all work on the cores that the loop may use
+    ("cpu/quota", "throttled_percent"),
+    ("memory/workers", "private_gb"),
 )
 
 

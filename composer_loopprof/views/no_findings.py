@@ -5,7 +5,10 @@ from ..analysis.sections.not_checked import UNEXPLAINED_SHARE
 
 _MODEL = ("forward", "loss", "backward", "optimizer")
 _UNWELL = {"stuck": "is stuck", "failed": "has failed", "gone": "is gone"}
-_CHECKED = "waits for data, slow callbacks, checkpoints and evaluation, garbage collection, stalls and growth"
+_CHECKED = (
+    "waits for data, slow lines and callbacks, checkpoints and evaluation, garbage collection, "
+    "stalls, growth, debug modes and a lack of CPU"
+)
 
 
 def without_findings(report: Report) -> str:

@@ -1,10 +1,15 @@
 """Simulated runs: each test says what its job did, and reads the report."""
 
+from pathlib import Path
+
 import numpy as np
 
 from benchmarks.simulated import CALLBACKS, write_run
 from composer_loopprof import load
 from composer_loopprof.phases import PHASES
+from composer_loopprof.store import frames
+from composer_loopprof.store.names import RECORDS
+from composer_loopprof.store.schema import COUNTERS, SAMPLE, Chunk, pack
 
 
 def report_of(plant=None, steps=200, ranks=1, rank=None, **options):
@@ -13,6 +18,19 @@ def report_of(plant=None, steps=200, ranks=1, rank=None, **options):
 
 def findings_of(*arguments, **options):
     return report_of(*arguments, **options)["findings"]
+
+
+def add_counters(counters, folder="run", events=()):
+    """Adds readings to a simulated run, four a second. A value may be a function of the time."""
+    (path,) = Path(folder, RECORDS).glob("*.record")
+    times = np.arange(0.25, load(folder).to_dict()["streams"]["train"]["wall_s"], 0.25)
+    samples = [
+        (time, COUNTERS.index(tuple(name.rsplit("/", 1))), value(time) if callable(value) else value)
+        for time in times
+        for name, value in counters.items()
+    ]
+    frames.append(path, Chunk(samples=pack(np.array(samples, SAMPLE)), events=list(events)))
+    return load(folder).to_dict()
 
 
 def named(findings):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from .base import Context, Finding
 from .callbacks import slow_callback
 from .code import slow_code
+from .cpu import cpu_limited, cpu_shared
+from .debug_modes import debug_mode, gradients_in_evaluation
 from .device import allocator_retries, throttled_clock
 from .gpu.busy import exposed_communication, full_precision, slow_copies
 from .gpu.idle import gpu_idle, host_sync
@@ -13,29 +15,34 @@ from .job import lost_work, slow_start
 from .late_ranks import late_at_collectives
 from .memory import memory_growth
 from .merging import one_per_cause
+from .operators import small_operators
 from .padding import padding
 from .pauses import gc_pauses, slow_checkpoint, slow_eval
 from .places import with_place
 from .prediction import with_prediction
 from .recompiles import recompiles
-from .slowdown import slowdown
+from .slowdown import growing_pauses, slowdown
 from .stalls import stalls
 from .stragglers import straggler
 
 # The most specific come first: where two explain the same time, the earlier one gets it.
 RULES: list[Callable[[Context], Iterator[Finding]]] = [
     recompiles,
+    debug_mode,
+    cpu_limited,
     gc_pauses,
     slow_checkpoint,
     epoch_start_stall,
     allocator_retries,
     throttled_clock,
     slowdown,
+    growing_pauses,
     stalls,
     input_bound,
     wait_that_drains_the_queue,
     input_bound_in_trace,
     slow_callback,
+    small_operators,
     slow_code,
     straggler,
     late_at_collectives,
@@ -46,13 +53,15 @@ RULES: list[Callable[[Context], Iterator[Finding]]] = [
     slow_copies,
     exposed_communication,
     full_precision,
+    cpu_shared,
+    gradients_in_evaluation,
     memory_growth,
     slow_start,
     lost_work,
 ]
 
 # All that can be found on an accelerator that we cannot time. The other kinds rest on the phases' times.
-_WITHOUT_PHASE_TIMES = {"memory_growth", "recompiles", "padding", "slow_start", "lost_work"}
+_WITHOUT_PHASE_TIMES = {"debug_mode", "memory_growth", "recompiles", "padding", "slow_start", "lost_work"}
 
 
 def find(context: Context) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ...text import duration
 from ...traces.digest import Digest
 from ..collectives import Match
 from ..costs import Cost, costs_of
+from ..cpu import CpuUse, cpu_use
 from ..ranks import Peers
 from ..report import FindingRow, Where
 from ..streams import Stream
@@ -125,6 +127,7 @@ class Context:
         # The findings of the rules so far, one for each cause.
         self.found: list[Finding] = []
         self._costs = [cost for stream in self.streams for cost in costs_of(stream, digests[stream.name])]
+        self.cpu_use: Callable[[Stream], CpuUse | None] = cache(cpu_use)
 
     def costs(self, *kinds: str) -> list[Cost]:
         """Gives every stream's parts of these kinds."""

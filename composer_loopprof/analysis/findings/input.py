@@ -118,7 +118,7 @@ def _input_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
 
 
 def _loader_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
-    workers, cores = stream.loader.get("num_workers"), _cores(stream)
+    workers, cores = stream.loader.get("num_workers"), stream.cores
     if workers is None:
         return f"Load batches in background workers, or make each one cheaper: {_CHEAPER}"
     # Workers are busy for the whole step; without them, loading takes just the wait.
@@ -132,11 +132,6 @@ def _loader_advice(stream: Stream, wait_s: float, rest_s: float) -> str:
     if needed > spare:
         text += f" That alone will not keep up, so also make each sample cheaper: {_CHEAPER}"
     return text
-
-
-def _cores(stream: Stream) -> int:
-    machine = stream.record.header.machine
-    return max(1, (machine.get("cores") or 1) // (machine.get("local_world_size") or 1))
 
 
 def _epoch_start_advice(stream: Stream) -> str:

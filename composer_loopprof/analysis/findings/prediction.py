@@ -20,6 +20,8 @@ def with_prediction(finding: Finding, context: Context) -> Finding:
     step_s = stream.steady_s / stream.step_count
     hoped_s = step_s - finding.seconds / stream.step_count
     limits = {"the GPU's own work": _gpu_s(stream, context)}
+    if finding.kind != "cpu_starved" and not (finding.cost and finding.cost.phase == "data"):
+        limits["the loader"] = _loader_s(stream, step_s, context)
     limit = max(limits, key=limits.__getitem__)
     expected_s = min(step_s, max(hoped_s, limits[limit]))
     is_limited = expected_s > (1 + _NOTABLE) * hoped_s
@@ -35,3 +37,9 @@ def _gpu_s(stream: Stream, context: Context) -> float:
     # earlier step's.
     apart_s = digest.gpu.get("exposed_communication_s", 0.0) + digest.gpu.get("carried_over_s", 0.0)
     return (digest.gpu["busy_s"] - apart_s) / digest.steps
+
+
+def _loader_s(stream: Stream, step_s: float, context: Context) -> float:
+    """Gives the time in which the workers can compute a step's batches, or 0 if that is not known."""
+    use, workers = context.cpu_use(stream), stream.loader.get("num_workers")
+    return use.workers.running * step_s / min(workers, stream.cores) if use and workers else 0.0

@@ -6,12 +6,27 @@ import numpy as np
 
 from ...text import counted, duration
 from ..costs import Cost
-from ..patterns import ENOUGH_S, LEAST_MEDIAN_S, LONG_RUN_S, is_gradual, levels_of, trend_score
+from ..patterns import (
+    ENOUGH_S,
+    LEAST_MEDIAN_S,
+    LEAST_REPEATED_S,
+    LONG_RUN_S,
+    is_gradual,
+    levels_of,
+    trend_score,
+)
+from ..streams import Stream
 from .base import Context, Finding
 
 GROWTH = 0.3
 LEAST_STEPS = 15
 LEAST_TREND = 3.5
+LEAST_PASSES = 4
+
+PAUSES_ADVICE = (
+    "Look for a metric that is never reset, or a list of outputs or a history that is gone through whole "
+    "after each epoch or evaluation."
+)
 
 
 def slowdown(context: Context) -> Iterator[Finding]:
@@ -26,7 +41,54 @@ def slowdown(context: Context) -> Iterator[Finding]:
                 f"step over {counted(cost.stream.step_count, 'step')}"
             )
             title, advice = "Steps get slower", _advice(cost.phase)
-            yield Finding.about(cost, "slowdown", title, seconds, evidence, advice, subject=cost.phase)
+            yield Finding.about(
+                cost,
+                "slowdown",
+                title,
+                seconds,
+                evidence,
+                advice,
+                subject=cost.phase,
+                remarks=_growing_work(cost.stream),
+            )
+
+
+def growing_pauses(context: Context) -> Iterator[Finding]:
+    """Finds work between steps that takes longer each time, as a metric does that is never reset."""
+    for cost in context.costs("phase", "callback"):
+        stream = cost.stream
+        rows = np.flatnonzero(~stream.is_step & ~stream.is_start_up)
+        passes = np.cumsum(stream.is_first)[rows]
+        pauses = np.bincount(passes, cost.seconds[rows])[1:]
+        if len(pauses) < LEAST_PASSES:
+            continue
+        levels = levels_of(pauses, LEAST_PASSES, 0.5)
+        is_steady = is_gradual(levels) and trend_score(pauses) >= 0.8 * min(
+            LEAST_TREND, (len(pauses) - 1) ** 0.5
+        )
+        if not is_steady or levels[-1] < max(2 * levels[0], levels[0] + LEAST_REPEATED_S):
+            continue
+        first = min(pauses[0], levels[0])
+        if context.matters(seconds := (pauses - first).clip(0).sum()):
+            evidence = (
+                f"In {stream.name}, {cost.label} takes longer after each pass: {duration(first)} "
+                f"at first, and {duration(levels[-1])} after {counted(len(pauses), 'pass')}"
+            )
+            title, late = "Pauses get longer", rows[2 * passes > len(pauses)]
+            yield Finding.about(
+                cost, "slowdown", title, seconds, evidence, PAUSES_ADVICE, subject=cost.phase, rows=late
+            )
+
+
+def _growing_work(stream: Stream) -> str:
+    """Names what the steps work on, if that grows too."""
+    text = ""
+    for name, words in (("graph_nodes", "operators in autograd's graph"), ("tokens", "tokens")):
+        if (amounts := stream.quantity(name)) is not None:
+            amounts = amounts[stream.is_step & (amounts > 0)]
+            if len(amounts) >= 3 and (levels := levels_of(amounts, 3, 0.5))[-1] >= (1 + GROWTH) * levels[0]:
+                text += f" A step's {words} grow too, from {levels[0]:,.0f} to {levels[-1]:,.0f}."
+    return text
 
 
 def _grows(cost: Cost, is_long_run: bool) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...text import counted, duration
+from ..cpu import cpu_use
+from ..findings.cpu import STARVED_SHARE
 from ..findings.input import INPUT_SHARE
 from ..findings.slowdown import LEAST_STEPS
 from ..report import Report
@@ -72,6 +74,19 @@ def _other_ranks(report: Report, data: RunData) -> Iterator[str]:
         )
 
 
+def _cpu(report: Report, data: RunData) -> Iterator[str]:
+    for stream in sorted(data.streams, key=lambda stream: -stream.wall_s)[:1]:
+        if (use := cpu_use(stream)) is None:
+            yield "A lack of CPU, and the workers' memory: they are read on Linux, in runs of over a second."
+        elif use.loop.waiting >= STARVED_SHARE and all(
+            row["kind"] != "cpu_starved" for row in report["findings"]
+        ):
+            yield (
+                f"The times on a free machine: the loop waited for a core for {use.loop.waiting:.0%} of "
+                f"{stream.name}. Run it for a minute or more to see whether that lasts, and why."
+            )
+
+
 # Each gives whole sentences: what was not seen, why, and how to see it. They may read the whole report.
 BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _time_in_no_phase,
@@ -82,4 +97,5 @@ BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _other_ranks,
     unseen_repeats,
     unmatched_collectives,
+    _cpu,
 ]

@@ -6,8 +6,11 @@ from .compiles import Compiles
 from .device import DeviceClock
 from .garbage import GarbageCollections
 from .heartbeat import HeartbeatWriter
+from .modes import Modes
+from .scheduling import Scheduling
 from .stacks import StackSampler
 from .system import SystemCounters
+from .worker_memory import WorkerMemory
 
 __all__ = ["COLLECTORS", "Collector", "Context"]
 
@@ -19,4 +22,7 @@ COLLECTORS: list[type[Collector]] = [
     Compiles,
     HeartbeatWriter,
     StackSampler,
+    Scheduling,
+    WorkerMemory,
+    Modes,
 ]

@@ -1,0 +1,80 @@
+"""What Linux tells about a real loop and its workers."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from composer_loopprof import Profiler
+from composer_loopprof.analysis.cpu import cpu_use
+from composer_loopprof.record import environment
+from composer_loopprof.record.processes import loader_workers, private_bytes
+from composer_loopprof.summary import analyse
+
+pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux")
+
+
+class Pages(torch.utils.data.Dataset):
+    """Its second sample writes to 100 MB that the worker shared until then."""
+
+    def __init__(self):
+        self.pages = bytearray(b"x") * 100_000_000
+
+    def __getitem__(self, index):
+        if index:
+            self.pages[::4096] = bytes(len(self.pages[::4096]))
+        return index
+
+
+def test_a_workers_memory_leaves_out_shared_pages():
+    chosen = []
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader, others, sizes = (
+        torch.utils.data.DataLoader(Pages(), sampler=chosen, **options),
+        loader_workers(),
+        [],
+    )
+    for index in (0, 1):
+        chosen[:] = [index]
+        list(loader)
+        (worker,) = set(loader_workers()) - set(others)
+        sizes.append(private_bytes(worker))
+    assert 90e6 < sizes[1] - sizes[0] < 150e6
+
+
+def test_a_loop_that_shares_its_core_is_seen_to_wait():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    rival = subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
+    try:
+        profiler = Profiler(folder="run", trace_streams=[])
+        with profiler:
+            for _ in profiler.iterate(range(50)):
+                end = time.monotonic() + 0.05
+                while time.monotonic() < end:
+                    pass
+    finally:
+        os.sched_setaffinity(0, cores)
+        rival.kill()
+        rival.wait()
+    use = cpu_use(analyse("run", None, None).streams[0])
+    assert use.cores == 1 and use.loop.waiting > 0.3 and use.others > 0.3
+    assert use.loop.asked == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("cpu.stat", "nr_throttled 3\nthrottled_usec 1500000\n"),
+        ("cpu/cpu.stat", "throttled_time 1500000000\n"),
+    ],
+)
+def test_throttling_under_both_versions_of_cgroups(name, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
+    assert environment.throttled_s() is None
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(text)
+    assert environment.throttled_s() == pytest.approx(1.5)
