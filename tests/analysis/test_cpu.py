@@ -82,7 +82,7 @@ def test_the_loader_is_the_next_bottleneck():
     ("private_gb", "loader", "is_found"),
     [
         (lambda time: 0.1 * time, TWO_WORKERS, True),
-        (lambda time: 0.2 * (time % 2.5), {"num_workers": 2}, True),  # anew in each epoch
+        (lambda time: 0.2 * ((time - 0.1) % 2.5), {"num_workers": 2}, True),  # anew in each epoch
         (lambda time: 0.1 if time < 5 else 0.6, TWO_WORKERS, False),
         (3.0, TWO_WORKERS, False),
     ],
