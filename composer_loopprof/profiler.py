@@ -25,6 +25,7 @@ from .settings import (
     TorchSettings,
     check_memory_timeline,
     checked_handlers,
+    checked_peak,
     checked_schedule,
     gzipped,
     pickled,
@@ -80,6 +81,7 @@ class Profiler:
             `factor`, `steps`, `cooldown_s` and `max_captures`.
         sample_stacks: Whether to sample the Python stacks of the loop and of its loader's workers, so that
             the report can name slow lines.
+        peak_flops: The device's peak in FLOP/s, such as `989e12`, for MFU on a card that we do not know.
         quiet: Whether to leave out the table that is printed when a call ends.
 
     Raises:
@@ -121,6 +123,7 @@ class Profiler:
         trace_streams: Sequence[str] | None = None,
         trace_on_slowdown: float | Mapping[str, float] | None = None,
         sample_stacks: bool = True,
+        peak_flops: float | None = None,
         quiet: bool = False,
     ) -> None:
         if not folder or not torch_prof_filename:
@@ -174,6 +177,7 @@ class Profiler:
             slowdown=slowdown_settings(trace_on_slowdown),
             sample_stacks=bool(sample_stacks),
             quiet=bool(quiet),
+            peak_flops=checked_peak(peak_flops),
         )
         self._recorder: Recorder = Recorder(self._settings, ClosingTable(self._settings))
         self._plain_loop: PlainLoop = PlainLoop(self, self._recorder)

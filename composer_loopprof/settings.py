@@ -78,6 +78,7 @@ class Settings:
     slowdown: SlowdownSettings | None
     sample_stacks: bool
     quiet: bool
+    peak_flops: float | None = None
     # The arguments that did not survive pickling, if this Profiler is a copy.
     lost: tuple[str, ...] = ()
 
@@ -99,6 +100,14 @@ def checked_schedule(schedule: Any) -> Schedule:
                 "schedule is of a kind that this version does not know; use cyclic_schedule()"
             ) from None
     return schedule
+
+
+def checked_peak(peak: Any) -> float | None:
+    if peak is not None and (
+        isinstance(peak, bool) or not isinstance(peak, Real) or not 0 < float(peak) < 1e30
+    ):
+        raise ValueError(f"peak_flops must be a positive number of FLOP/s, such as 989e12, not {peak!r}")
+    return None if peak is None else float(peak)
 
 
 def checked_handlers(handlers: Any) -> list[Any]:

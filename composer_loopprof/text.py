@@ -30,6 +30,13 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+def flops(amount: float) -> str:
+    """Three significant digits, with a unit such as GFLOP."""
+    prefixes = ("", "k", "M", "G", "T", "P")
+    power = min(len(prefixes) - 1, sum(amount >= 999.5 * 1000**step for step in range(len(prefixes))))
+    return f"{float(f'{amount / 1000**power:.3g}'):g} {prefixes[power]}FLOP"
+
+
 def counted(number: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith(("ch", "ss")) else "s")
     return f"{number:,} {noun if number == 1 else plural}"

@@ -94,6 +94,21 @@ class HotLine(TypedDict):
     waiting_s: float | None  # the part of `seconds` in which it did not compute
 
 
+class RateRow(TypedDict):
+    """The calls of one operator with inputs of one shape."""
+
+    name: str
+    shapes: str
+    count: int
+    seconds: float
+    flops_per_s: float
+
+
+class FlopCount(TypedDict):
+    uncounted_share: float  # of the operators' time, which has no formula
+    rates: list[RateRow]
+
+
 class StreamReport(TypedDict, total=False):
     """A stream's part of the report. Plain traces have only the first four keys and the traced work."""
 
@@ -116,6 +131,7 @@ class StreamReport(TypedDict, total=False):
     hot_lines: list[HotLine]
     throughput: Throughput
     modules: list[ModuleRow]
+    flop_count: FlopCount
     operators: list[WorkRow]
     kernels: list[WorkRow]
     gpu: GpuTotals | None

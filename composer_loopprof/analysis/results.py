@@ -11,6 +11,7 @@ from .ranks import RankSteps
 from .report import Report, TraceRow, empty_report
 from .run import RunData
 from .sections import SECTIONS
+from .sections.model import model_work
 from .sections.operators import trace_warnings, traced_work
 from .status import RankStatus
 from .streams import Stream
@@ -51,7 +52,7 @@ def analyse_traces(traces: PlainTraces) -> Analysis:
     report["damage"] = traces.damage
     report["collectives"] = collective_rows(traces.collectives)
     report["trace"] = {"path": traces.location, "rank": traces.rank, "ranks": traces.ranks}
-    report["trace"].update({"steps": digest.steps, **traced_work(digest)})
+    report["trace"].update({"steps": digest.steps, **traced_work(digest), **model_work(digest)})
     report["traces"] = [
         TraceRow(path=file.path, stream="trace", rank=rank, steps=file.steps, partial=False, reason="")
         for rank, file in traces.files

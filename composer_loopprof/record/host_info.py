@@ -24,6 +24,7 @@ class HostInfo:
     # Where the model was as the call began. None: ask `find_device`, and then torch, what is in use now.
     device: torch.device | None = None
     find_device: Callable[[], torch.device | None] | None = None
+    find_model: Callable[[], Any] | None = None
     # The host's own timestamp, for file names and trace handlers. None: the current stream's.
     timestamp: Callable[[], Any] | None = None
     upload: Upload | None = None
@@ -37,6 +38,9 @@ class HostInfo:
     # What tells a trainer with a run of its own from the next. None: it shares the Profiler's run.
     owner: object = None
     latest_passes: dict[str, Pass] = field(default_factory=dict)  # by stream
+
+    def model(self) -> Any:
+        return self.find_model() if self.find_model else None
 
     def accelerator(self) -> torch.device | None:
         return accelerator(self.device or (self.find_device() if self.find_device else None))

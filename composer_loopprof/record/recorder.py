@@ -139,7 +139,9 @@ class Recorder:
             self.faults.seen.clear()
         settings, faults, place = self.settings, self.faults, placement()
         fields = {**place, "run_name": host_info.run_name}
-        attempt = Attempt(fill(settings.folder, fields), _header(host_info, place, self._made), faults)
+        attempt = Attempt(
+            fill(settings.folder, fields), _header(host_info, place, settings, self._made), faults
+        )
         rank = place["rank"]
         if settings.ranks and min(settings.ranks) >= place["world_size"] and rank == 0:
             faults.warn("ranks", f"no rank traces: this job has none of the ranks {ranges(settings.ranks)}.")
@@ -172,6 +174,7 @@ class Recorder:
         self.listeners.use(self.settings.handlers)
         self.timeline.reset(threading.get_ident())
         parts.tracer.start()
+        parts.tracer.find_model = parts.host_info.model
         streams = self.settings.trace_streams if parts.tracer.rank_traces else frozenset()
         recording = Recording(
             self.timeline,
@@ -336,7 +339,7 @@ class _Patience:
         self._deadline = time.monotonic()
 
 
-def _header(host_info: HostInfo, place: dict[str, int], profiler_made: float) -> Header:
+def _header(host_info: HostInfo, place: dict[str, int], settings: Settings, profiler_made: float) -> Header:
     return Header(
         run_name=storable(host_info.run_name),
         host=host_info.host,
@@ -351,6 +354,7 @@ def _header(host_info: HostInfo, place: dict[str, int], profiler_made: float) ->
         first_step=int(host_info.first_step),
         machine=machine(host_info.accelerator()),
         span_cost_s=_span_cost(),
+        peak_flops=settings.peak_flops,
         start_up=start_up(profiler_made),
         started=time.time(),
         has_events=True,

@@ -152,6 +152,7 @@ class Header(Struct, kw_only=True):
     title: str | None = None  # the host's own name for the run, where that does not name the folder
     collectives_in_other: bool = False  # whether the host makes ranks wait for each other in that phase
     start_up: StartUp | None = None
+    peak_flops: float | None = None  # the device's, if the user gave it
     evaluated_first: bool = False  # whether the process's attempt before this one belongs to the same run
 
 

@@ -8,12 +8,14 @@ from msgspec import structs
 
 from ..store.schema import OVERLAPPING_KINDS
 from .nesting import SIDE_TRACK_STRIDE, nest
-from .pending import ANCHOR, Mark, PendingTrace
+from .pending import ANCHOR, MODULE_ANCHOR, Mark, PendingTrace
 from .repairs import STEP, repair
 from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace, metadata, raw
 
 # The only name under which torch-tb-profiler counts data wait.
 DATA_WAIT = "enumerate(DataLoader)#loopprof.__next__"
+# The header's key for the type of each module, by name. The model's own name is empty, unlike its spans'.
+MODULES, MODEL = "loopprofModules", "(model)"
 _DAY_NS = 86_400 * 10**9
 _ON_DEVICE = DEVICE_WORK | {"gpu_user_annotation", "cuda_sync"}
 
@@ -27,6 +29,7 @@ def assemble(job: PendingTrace, export: Trace | None) -> tuple[Trace, list[Place
     # torch counts from up to three months back, where a double no longer holds nanoseconds.
     trace.rebase(job.marks[0].start // _DAY_NS * _DAY_NS)
     placed = _place(job.marks, trace)
+    _name_modules(job, trace)
     steps = [(start, end) for mark, start, end in placed if mark.kind == "step"]
     pauses = [(start, end) for mark, start, end in placed if mark.kind == "pass"]
     windows = [piece for step in steps for piece in _without(step, pauses)]
@@ -40,6 +43,17 @@ def assemble(job: PendingTrace, export: Trace | None) -> tuple[Trace, list[Place
         key: value for key, value in structs.asdict(job.note).items() if key not in ("path", "digest")
     }
     return trace, placed
+
+
+def _name_modules(job: PendingTrace, trace: Trace) -> None:
+    """Gives the modules' spans their names, and drops those of modules that are no part of a model."""
+    names = {f"{MODULE_ANCHOR}{module.id}": module.name or MODEL for module in job.modules}
+    for event in trace.events:
+        if event.name in names:
+            event.name, event.cat, event.args = names[event.name], "module", raw({})
+    trace.events = [event for event in trace.events if not event.name.startswith(MODULE_ANCHOR)]
+    if job.modules:
+        trace.header[MODULES] = {module.name: module.type for module in job.modules}
 
 
 def _no_step(name: str) -> str:

@@ -4,9 +4,11 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 
 from msgspec import Struct
 
+from .assemble import MODEL
 from .nesting import tracks, with_ancestors
 from .repairs import STEP
 from .trace_file import Event
@@ -22,7 +24,7 @@ _NAME_LENGTH = 200
 
 
 class Source(Struct, array_like=True):
-    """What some of the GPU's time is owed to. `frame` and `module` are empty if the trace has no stacks."""
+    """What some of the GPU's time is owed to. `frame` and `module` are empty if the trace lacks them."""
 
     name: str
     frame: str
@@ -95,6 +97,9 @@ def _source(name: str, stack: list[Event], microseconds: float) -> Source:
     if operator and not frames:  # before torch 1.11, an operator had its stack as an argument
         frames = str(operator.arguments().get("Call stack", "")).split(";")
     users = (frame for frame in frames if FRAME.fullmatch(frame) and not _NOT_THE_USERS.search(frame))
-    modules = (frame.removeprefix(_MODULE) for frame in frames if frame.startswith(_MODULE))
+    modules = chain(
+        (span.name for span in stack if span.cat == "module" and span.name != MODEL),
+        (frame.removeprefix(_MODULE) for frame in frames if frame.startswith(_MODULE)),
+    )
     regions = (s.name for s in stack if s.cat in _REGIONS and s.name != name and not s.name.startswith(STEP))
     return Source(name, next(users, ""), next(modules, ""), next(regions, ""), 1, microseconds / 1e6)

@@ -13,6 +13,7 @@ from .device_work import DeviceWork
 from .gpu import GpuDetail, GpuTotals, add_details, add_totals, describe_gpu
 from .idle import LOADER
 from .intervals import Intervals
+from .model import ModelWork, add_models, describe_model
 from .nesting import tracks, with_ancestors
 from .repairs import STEP
 from .trace_file import DEVICE_WORK, LAUNCHES, UNTIMED, Event, Trace
@@ -59,6 +60,7 @@ class Digest(Struct):
     steps_s: float = 0.0
     data_s: float = 0.0
     loader: str = ""
+    model: ModelWork | None = None
 
     @property
     def lacks_many_kernels(self) -> bool:
@@ -88,6 +90,7 @@ class Digest(Struct):
             lost_kernels=sum(one.lost_kernels for one in digests),
             steps_s=sum(one.steps_s for one in digests),
             data_s=sum(one.data_s for one in digests),
+            model=add_models([one.model for one in digests if one.model]),
             loader=digests[-1].loader if digests else "",
         )
 
@@ -148,6 +151,7 @@ def digest(trace: Trace) -> Digest:
         collectives=collectives_in(spans, steps, work, callers, lambda event: index.place_of(event)[0]),
         steps_s=Intervals.of(steps).seconds,
         data_s=Intervals.of(loads).seconds,
+        model=describe_model(trace, spans, steps, work),
         loader=loads[0].name if loads else "",
     )
 

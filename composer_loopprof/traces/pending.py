@@ -10,6 +10,7 @@ from ..store.notes import CycleNote
 
 # torch mangles unusual names, so inside its trace our spans go by number.
 ANCHOR = "loopprof#"
+MODULE_ANCHOR = "loopprof@"
 
 
 class Mark(Struct, omit_defaults=True):
@@ -28,6 +29,12 @@ class Mark(Struct, omit_defaults=True):
     values: dict[str, float] = {}
 
 
+class NamedModule(Struct, array_like=True):
+    id: int
+    name: str  # as by named_modules()
+    type: str
+
+
 class PendingTrace(Struct, kw_only=True):
     note: CycleNote
     world_size: int
@@ -35,6 +42,7 @@ class PendingTrace(Struct, kw_only=True):
     training_thread: int
     thread_names: dict[int, str]
     marks: list[Mark]
+    modules: list[NamedModule] = []
     has_export: bool
     outputs: list[Output]
     attempt_started: float  # by the file system's clock

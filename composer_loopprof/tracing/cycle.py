@@ -13,6 +13,7 @@ from ..record.labels import SpanLabel
 from ..record.timeline import Span
 from ..text import storable
 from ..traces.pending import ANCHOR, Mark
+from .modules import ModuleSpans
 from .requests import TraceRequest
 from .torch_session import Anchor, TorchSession
 
@@ -29,6 +30,7 @@ class Cycle:
         self.owner = owner
         self.request = request
         self.session: TorchSession | None = None
+        self.modules: ModuleSpans | None = None
         self.is_recording = False
         self.age = 0  # in steps, with those of the warm-up
         self.steps: list[int] = []
@@ -113,6 +115,8 @@ class Cycle:
 
     def stop_session(self) -> TorchSession | None:
         session, self.session = self.session, None
+        if self.modules:
+            self.modules.stop()
         for key, (mark, anchor) in reversed(list(self._open.items())):
             if anchor is not None:  # one that outlives its session points into freed memory
                 anchor.__exit__(None, None, None)

@@ -17,7 +17,7 @@ from ..store.attempt import absolute
 from ..store.files import check_room
 from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, Output, fill
 from ..store.notes import CycleNote
-from ..traces.pending import Mark, PendingTrace
+from ..traces.pending import Mark, NamedModule, PendingTrace
 from .listeners import Listeners
 from .saver import Saver, Waiting
 from .torch_session import TorchSession
@@ -42,6 +42,7 @@ class Exporter:
         self,
         note: CycleNote,
         marks: list[Mark],
+        modules: list[NamedModule],
         thread_names: dict[int, str],
         session: TorchSession | None,
         timestamp: Any,
@@ -64,6 +65,7 @@ class Exporter:
             training_thread=threading.get_native_id(),
             thread_names=dict(thread_names),
             marks=marks,
+            modules=modules,
             has_export=session is not None,
             outputs=[self._filled(output, fields) for output, _ in wanted],
             attempt_started=0.0,

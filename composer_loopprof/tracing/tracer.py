@@ -29,6 +29,7 @@ from .cycle import MAX_MARKS, Counters, Cycle
 from .exporter import Exporter
 from .heap import HeapTrimmer
 from .memory_watch import MemoryWatch
+from .modules import ModuleSpans
 from .pacing import Pacing
 from .requests import TraceRequest
 from .saver import MAX_WAITING_BYTES, MAX_WAITING_CYCLES, Saver
@@ -58,6 +59,8 @@ class Tracer:
         self.requests: deque[TraceRequest] = deque()
         # Gives the system's counters, for a cycle's first and last moment.
         self.read_counters: Callable[[], Counters] = dict
+        # Gives the model that the host trains, if it knows one.
+        self.find_model: Callable[[], Any] = lambda: None
         # Whether there has been a trace, or a warning that says why not.
         self.has_tried = False
         self._budget, self._pacing = Budget(), Pacing()
@@ -252,6 +255,9 @@ class Tracer:
         if cycle.session and self._memory_watch:
             self._memory_watch.start(self._cut_at_compile if self._settings.torch.with_stack else None)
             cycle.session.start()
+            with self._faults.guard("timing the modules"):
+                cycle.modules = ModuleSpans(self.find_model())
+                cycle.modules.start()
         cycle.is_recording = True
         self.add_counters(counters)
         self._host_spans = {label: cycle.open(label, clock.now()) for label in self._host_spans}
@@ -310,9 +316,10 @@ class Tracer:
             if cycle.steps:
                 self.has_tried = True
                 note = self._note(cycle, is_whole)
-                self._exporter.export(
-                    note, cycle.end_marks(ended), cycle.thread_names, session, self._timestamp()
-                )
+                marks, modules = cycle.end_marks(ended), []
+                with self._faults.guard("naming the modules"):
+                    modules = cycle.modules.names() if cycle.modules else []
+                self._exporter.export(note, marks, modules, cycle.thread_names, session, self._timestamp())
             del session  # freeing its events takes time too
             self._heap.cycle_ended()
         if request := cycle.request:

@@ -10,7 +10,7 @@ from ..text import printable
 
 _DEVICE_KEYS = ("total_s", "share", "mean_s", "p50_s", "p95_s", "p99_s", "max_s", "max_step")
 _HOST_COLUMNS = ("stream", "kind", "name", "event", "phase", *Stats.__annotations__, "share")
-_COLUMNS = (*_HOST_COLUMNS, *(f"device_{key}" for key in _DEVICE_KEYS))
+_COLUMNS = (*_HOST_COLUMNS, *(f"device_{key}" for key in _DEVICE_KEYS), "value")
 
 
 def render_csv(report: Report) -> str:
@@ -27,6 +27,8 @@ def render_csv(report: Report) -> str:
             writer.writerow(
                 {"kind": kind, "name": _as_text(one["name"]), "count": one["count"], "total_s": seconds}
             )
+    for row in _job_rows(report):
+        writer.writerow({key: _as_text(value) for key, value in row.items()})
     return text.getvalue()
 
 
@@ -53,6 +55,7 @@ def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
         }
     for kind, work in (("operator", stream["operators"]), ("kernel", stream["kernels"])):
         yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in work)
+    yield from _model_rows(stream)
     if gpu := stream["gpu"]:
         parts = {"busy": gpu["busy_s"], "copy": gpu["copy_s"], "idle": gpu["idle_s"]}
         parts["exposed_communication"] = gpu["exposed_communication_s"]
@@ -60,6 +63,35 @@ def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
             parts["carried_over"] = gpu["carried_over_s"]
         for kind, times in (("gpu", parts), ("gpu_idle", gpu.get("idle_causes", {}))):
             yield from ({"kind": kind, "name": name, "total_s": seconds} for name, seconds in times.items())
+
+
+def _model_rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
+    for name, value in stream.get("throughput", {}).items():
+        if value is not None:
+            yield {"kind": "throughput", "name": name, "value": value}
+    for module in stream.get("modules", []):
+        row = {"kind": "module", "name": module["name"] or "(model)", "event": module["type"]}
+        yield {**row, "phase": "forward", "mean_s": module["forward_s"]}
+        yield {**row, "phase": "backward", "mean_s": module["backward_s"]}
+        if module["flops"]:
+            yield {**row, "kind": "module_flops", "value": module["flops"]}
+    for rate in stream["flop_count"]["rates"] if "flop_count" in stream else ():
+        row = {"kind": "operator_rate", "name": rate["name"], "event": rate["shapes"]}
+        yield {**row, "count": rate["count"], "total_s": rate["seconds"], "value": rate["flops_per_s"]}
+
+
+def _job_rows(report: Report) -> Iterator[dict[str, Any]]:
+    for one in report.get("compiles") or ():
+        row = {"kind": "compile", "stream": one["stream"], "name": one["reason"]}
+        yield {**row, "count": 1, "total_s": one["seconds"], "min_step": one["step"], "max_step": one["step"]}
+    if lifetime := report.get("lifetime"):
+        for name, seconds in lifetime["parts"].items():
+            yield {
+                "kind": "lifetime",
+                "name": name,
+                "total_s": seconds,
+                "share": seconds / lifetime["wall_s"],
+            }
 
 
 def _by_device_time(rows: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,8 +1,8 @@
-"""The text about the model and the whole job: throughput, modules, compiles and goodput."""
+"""The text about the model and the whole job: throughput, FLOPs, compiles and goodput."""
 
 from ..analysis.report import CompileRow, Lifetime, StreamReport
-from ..text import counted, duration
-from .tables import paragraph, table
+from ..text import counted, duration, flops
+from .tables import paragraph, percent, table
 
 _FEW = 5
 
@@ -16,7 +16,30 @@ def throughput_line(stream: StreamReport) -> list[str]:
     if tokens := rates["tokens_per_s"]:
         share = rates["padding_share"]
         facts.append(f"{_amount(tokens)} tokens/s" + (f" (without {share:.0%} padding)" if share else ""))
+    if rate := rates["flops_per_s"]:
+        facts.append(f"{flops(rate)}/s" + (f" (MFU {percent(rates['mfu'])})" if rates["mfu"] else ""))
     return paragraph(f"Throughput: {', '.join(facts)}.", "  ", "    ") if facts else []
+
+
+def rates_table(stream: StreamReport) -> list[str]:
+    """Lists the operators with a formula that take longest, and says how much had none."""
+    if not (count := stream.get("flop_count")):
+        return []
+    cells = [
+        [
+            row["name"],
+            row["shapes"],
+            duration(row["seconds"]),
+            f"{row['count']:,}",
+            f"{flops(row['flops_per_s'])}/s",
+        ]
+        for row in count["rates"][:_FEW]
+    ]
+    per_step = stream["throughput"]["flops_per_step"] if "throughput" in stream else None
+    text = f"A step has {flops(per_step)}. " if per_step else ""
+    text += f"Operators with no formula for their FLOPs take {count['uncounted_share']:.0%} of operator time."
+    header = ["operator (traced steps)", "inputs", "time", "calls", "rate"]
+    return [*(table(header, cells, left=(0, 1)) if cells else []), *paragraph(text, "  ", "  ")]
 
 
 def compiles_table(compiles: list[CompileRow] | None) -> list[str]:

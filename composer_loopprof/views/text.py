@@ -18,7 +18,8 @@ from ..analysis.status import RankStatus
 from ..text import counted, duration, printable, ranges
 from .device_first import device_first, is_on_device
 from .hot_lines import hot_lines_section
-from .model import compiles_table, lifetime_line, throughput_line
+from .model import compiles_table, lifetime_line, rates_table, throughput_line
+from .modules import modules_table
 from .no_findings import without_findings as without_findings
 from .state import state_section
 from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
@@ -44,7 +45,9 @@ def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]
         yield paragraph(f"{trace['path']}: {counted(trace['steps'], 'step')}{which}")
         yield notices((*report["damage"], *report["warnings"]))
         yield findings_section(report["findings"])
+        yield modules_table(trace.get("modules", []))
         yield from _traced_work(trace)
+        yield rates_table(trace)
         yield _collectives(report["collectives"])
         return
     run = report["run"]
@@ -65,7 +68,9 @@ def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]
             yield _calls("other, between events", stream["between_events"], stream["wall_s"], total, _FEW)
         yield hot_lines_section(stream)
         yield _slowest_steps(stream)
+        yield modules_table(stream.get("modules", []))
         yield from _traced_work(stream)
+        yield rates_table(stream)
     yield _collectives(report.get("collectives"))
     yield compiles_table(report.get("compiles"))
     yield lifetime_line(report.get("lifetime"))

@@ -6,6 +6,7 @@ from ..report import Report
 from ..run import RunData
 from .hot_lines import add_hot_lines
 from .job import add_compiles, add_lifetime
+from .model import add_modules
 from .not_checked import add_not_checked
 from .operators import add_operators, add_trace_warnings
 from .overhead import add_overhead
@@ -18,6 +19,7 @@ SECTIONS: list[Callable[[Report, RunData], None]] = [
     add_run,
     add_timings,
     add_throughput,
+    add_modules,
     add_hot_lines,
     add_operators,
     add_traces,

@@ -12,6 +12,7 @@ from ..report import Report
 from ..run import RunData
 from .hot_lines import unseen_lines
 from .job import unseen_repeats
+from .model import unseen_flops
 from .operators import unmatched_collectives
 
 # So much of a run in the phase `other` leaves its findings in doubt.
@@ -96,6 +97,7 @@ BLIND_SPOTS: list[Callable[[Report, RunData], Iterator[str]]] = [
     _covered_data_wait,
     _other_ranks,
     unseen_repeats,
+    unseen_flops,
     unmatched_collectives,
     _cpu,
 ]

@@ -1,5 +1,8 @@
-"""Samples and tokens a second, and the share of padding."""
+"""Samples, tokens and FLOPs a second, and the share of padding."""
 
+from ...store.schema import Header
+from ...traces.digest import Digest
+from ..peaks import peak_flops_of
 from ..report import Report, Throughput
 from ..run import RunData
 from ..streams import Stream
@@ -7,14 +10,26 @@ from ..streams import Stream
 
 def add_throughput(report: Report, data: RunData) -> None:
     for stream in data.streams:
+        flops, peak = flops_per_step(data.digests[stream.name]), peak_flops(stream.record.header)
+        usual = stream.without_profiler[stream.is_usual]
+        rate = flops / float(usual.mean()) if flops and usual.any() else None
         report["streams"][stream.name]["throughput"] = Throughput(
             samples_per_s=per_second(stream, "samples"),
             tokens_per_s=per_second(stream, "tokens"),
             padding_share=padding_share(stream),
-            flops_per_step=None,
-            flops_per_s=None,
-            mfu=None,
+            flops_per_step=flops,
+            flops_per_s=rate,
+            mfu=rate / peak if rate and peak else None,
         )
+
+
+def flops_per_step(digest: Digest) -> float | None:
+    model = digest.model
+    return model.flops / model.steps if model and model.flops and model.steps else None
+
+
+def peak_flops(header: Header) -> float | None:
+    return header.peak_flops or peak_flops_of(header.machine.get("gpu"))
 
 
 def per_second(stream: Stream, quantity: str) -> float | None:

@@ -142,6 +142,8 @@ class Adapter:
         if self.recorder.recording is None:  # only for this call, as it keeps the trainer alive
             host_info.find_device = lambda: self.workload().find_device()
             self.stack.callback(setattr, host_info, "find_device", None)
+            host_info.find_model = lambda: self.workload().model
+            self.stack.callback(setattr, host_info, "find_model", None)
         self.recording = self.stack.enter_context(self.recorder.record(host_info, train_stream is None))
         self.host_info = host_info
         host_info.has_trained = host_info.has_trained or train_stream is not None
