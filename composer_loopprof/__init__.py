@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .comparison import compare
     from .handlers import JSONTraceHandler, TraceHandler
     from .profiler import Profiler
     from .record.markers import Marker
@@ -20,6 +21,7 @@ __all__ = [
     "Summary",
     "TraceHandler",
     "auto_schedule",
+    "compare",
     "cyclic_schedule",
     "load",
 ]
@@ -33,6 +35,7 @@ _MODULES = {
     "Summary": "summary",
     "TraceHandler": "handlers",
     "auto_schedule": "schedule",
+    "compare": "comparison",
     "cyclic_schedule": "schedule",
     "load": "summary",
 }

@@ -13,6 +13,7 @@ from .store.folder import RunFolder
 from .traces.folder import traces_in
 from .traces.helper import finish_leftovers
 from .views.csv import render_csv
+from .views.notebook import in_a_frame
 from .views.text import render_text
 
 
@@ -46,6 +47,9 @@ class Summary:
         from .views.html import render_html  # a training process seldom needs its template engine
 
         return render_html(self._analysis)
+
+    def _repr_html_(self) -> str:
+        return in_a_frame(self.to_html())
 
     def __str__(self) -> str:
         return render_text(self.to_dict(), self._analysis.statuses)

@@ -20,6 +20,8 @@ _LEAST_STEPS = 5
 # A smaller stream is shown, and fails no gate.
 _GATED_SHARE = 0.1
 _UNEXPLAINED = 0.25
+# Steps whose work differs by more than this are not compared as steps.
+_SAME_WORK = 0.02
 
 Comparison = dict[str, Any]
 
@@ -35,6 +37,9 @@ class _Series:
         between = _without_accidents(np.append(cost.between if between is None else between, 0), 1)
         in_steps = _without_accidents(cost.usual, min(2, len(cost.usual) // _LEAST_STEPS))
         return cls(in_steps + between.sum() / cost.stream.step_count)
+
+    def per(self, work: float) -> "_Series":
+        return _Series(self.seconds / work)
 
     @property
     def mean(self) -> float:
@@ -85,7 +90,7 @@ def compare(before: list[Stream], after: list[Stream], limit_percent: float | No
         for name, stream in streams.items()
         if limit_percent is not None
         and stream["verdict"] == "slower"
-        and 100 * stream["change"] > limit_percent
+        and 100 * judged(stream)["change"] > limit_percent
         and b[name].steady_s >= least_s
     ]
     return {
@@ -99,25 +104,55 @@ def compare(before: list[Stream], after: list[Stream], limit_percent: float | No
 
 def _compare_stream(before: Stream, after: Stream) -> dict[str, Any]:
     a, b = _StreamTimes(before), _StreamTimes(after)
-    step = _change(a.step, b.step)
+    work = _work(before, after)
+    step = _row(a.step, b.step, work)
     phases = {
-        phase: _change(a.phases.get(phase), b.phases.get(phase))
+        phase: _row(a.phases.get(phase), b.phases.get(phase), work)
         for phase in PHASES
         if phase in a.phases or phase in b.phases
     }
     callbacks = [
-        {"name": key[0], "phase": key[1], **_change(a.callbacks.get(key), b.callbacks.get(key))}
+        {"name": key[0], "phase": key[1], **_row(a.callbacks.get(key), b.callbacks.get(key), work)}
         for key in {**a.callbacks, **b.callbacks}
     ]
-    callbacks.sort(key=lambda row: -abs(row["change_s"]))
+    callbacks.sort(key=lambda row: -abs(judged(row)["change_s"]))
     return {
         "a_steps": int(before.is_usual.sum()),
         "b_steps": int(after.is_usual.sum()),
+        "work": work,
         **step,
         "cause": _cause(step, phases, callbacks),
         "phases": phases,
         "callbacks": callbacks,
     }
+
+
+def _work(before: Stream, after: Stream) -> dict[str, Any] | None:
+    """Gives the tokens, or else the samples, of a usual step in each run; None if they are the same."""
+    for unit in ("token", "sample"):
+        a, b = (_per_step(stream, f"{unit}s") for stream in (before, after))
+        if a and b:
+            return {"unit": unit, "a": a, "b": b} if abs(b / a - 1) > _SAME_WORK else None
+    return None
+
+
+def _per_step(stream: Stream, quantity: str) -> float | None:
+    amounts = stream.quantity(quantity)
+    counted = None if amounts is None else amounts[stream.is_usual & (amounts > 0)]
+    return float(counted.mean()) if counted is not None and len(counted) else None
+
+
+def judged(row: dict[str, Any]) -> dict[str, Any]:
+    """Gives the times that a row's verdict rests on: for a sample or a token, or else for a step."""
+    return row.get("by_work") or row
+
+
+def _row(before: _Series | None, after: _Series | None, work: dict[str, Any] | None) -> dict[str, Any]:
+    row = _change(before, after)
+    if work is None:
+        return row
+    by_work = _change(before and before.per(work["a"]), after and after.per(work["b"]))
+    return {**row, "verdict": by_work["verdict"], "by_work": by_work}
 
 
 def _change(before: _Series | None, after: _Series | None) -> dict[str, Any]:
@@ -140,9 +175,9 @@ def _cause(step: dict[str, Any], phases: dict[str, Any], callbacks: list[dict[st
     moved = [phase for phase, row in phases.items() if row["verdict"] == step["verdict"] != "same"]
     if not moved:
         return None
-    phase = max(moved, key=lambda phase: abs(phases[phase]["change_s"]))
+    phase = max(moved, key=lambda phase: abs(judged(phases[phase])["change_s"]))
     for row in callbacks:
-        if row["phase"] == phase and row["change_s"] / phases[phase]["change_s"] > 0.5:
+        if row["phase"] == phase and judged(row)["change_s"] / judged(phases[phase])["change_s"] > 0.5:
             return str(row["name"])
     return phase
 

@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from ..record.labels import PHASE, SpanLabel
+from ..record.passes import Pass
 from ..record.timeline import Span, Timeline
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Names, is_a, is_own
@@ -117,6 +118,14 @@ class Lightning(Adapter):
         names.update(trainer.loggers)
         for logger in trainer.loggers:
             self.time_callback(logger, names[logger], "log_metrics")
+
+    def log_pass(self, pass_: Pass) -> None:
+        """Goes past the Trainer, which would sync the ranks and add to the job's own metrics."""
+        trainer = self.host
+        if trainer.is_global_zero and not trainer.sanity_checking:
+            step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            for logger in trainer.loggers:
+                logger.log_metrics(pass_.metrics(), step=step)
 
     def _batch_to_device(self, move: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.got_batch(argument(args, kwargs, 0, "batch"))

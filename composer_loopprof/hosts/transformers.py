@@ -1,5 +1,6 @@
 """Hugging Face Transformers' Trainer."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,19 @@ class Transformers(Adapter):
     def workload(self) -> Workload:
         return Workload(self.host.model, self.host.optimizer, self.host.args.device)
 
+    def log_pass(self, pass_: Pass) -> None:
+        """Tells only the callbacks of `report_to`. `Trainer.log` would print, and add to the history."""
+        trainer = self.host
+        if not trainer.state.is_world_process_zero or self.methods[-1:] == ["predict"]:  # that logs nothing
+            return
+        for callback in trainer.callback_handler.callbacks:
+            modules = (kind.__module__ for kind in type(callback).__mro__)
+            if any(module.startswith("transformers.integrations") for module in modules):
+                control = copy.copy(trainer.control)
+                callback.on_log(
+                    trainer.args, trainer.state, control, logs=pass_.metrics(), model=trainer.model
+                )
+
     def _title(self) -> str | None:
         arguments = self.host.args
         return None if arguments.run_name == arguments.output_dir else arguments.run_name
@@ -114,6 +128,8 @@ class Transformers(Adapter):
         else:
             self._end_step()
             self.end_batches()
+            if event == "on_train_end":  # while its loggers are still open
+                self.close_pass()
 
     def _end_step(self) -> None:
         if self.pass_ and self.pass_.step:

@@ -50,6 +50,8 @@ class Pass:
     quantities: dict[str, float] = field(default_factory=dict)
     # What the user says of that, which goes before what was read from the batches.
     stated_quantities: dict[str, float] = field(default_factory=dict)
+    # What its finished steps have worked on.
+    total_quantities: dict[str, float] = field(default_factory=dict)
     # The span that `switch` began.
     stretch: Span | None = None
     # These two are for the schedule, under the names that Composer's State has for them.
@@ -102,6 +104,18 @@ class Pass:
         host = {phase: time / 1e9 for phase, time in zip(PHASES, self.totals, strict=True) if time}
         device = {phase: time for phase, time in zip(PHASES, self.device_totals, strict=True) if time}
         return host, device if 2 * sum(device.values()) > sum(host.values()) else {}
+
+    def metrics(self) -> dict[str, float]:
+        """Gives what a host's loggers get when the pass has ended: its seconds and this rank's throughput."""
+        host, device = self.seconds_by_phase()
+        seconds = {**(device or host), "wall": sum(host.values())}
+        if device:
+            seconds |= {f"host/{phase}": time for phase, time in host.items()}
+        values = {f"{name}_s": time for name, time in seconds.items()}
+        for name in ("samples", "tokens"):
+            if self.total_quantities.get(name) and seconds["wall"]:
+                values[f"{name}_per_s"] = self.total_quantities[name] / seconds["wall"]
+        return {f"loopprof/{self.name}/{name}": value for name, value in values.items()}
 
     def describe(self) -> str:
         """One line: where the time of this pass went, largest first."""

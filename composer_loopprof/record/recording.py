@@ -164,6 +164,8 @@ class Recording:
         self.timeline.leave_scope(span, pass_.gap)
         if is_complete and has_batch:
             pass_.steps += 1
+            for name, amount in (pass_.quantities | pass_.stated_quantities).items():
+                pass_.total_quantities[name] = pass_.total_quantities.get(name, 0) + amount
         else:
             row.flags = BETWEEN_STEPS
             if not has_batch and pass_.steps > 0:

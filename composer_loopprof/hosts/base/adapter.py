@@ -236,6 +236,12 @@ class Adapter:
         pass_, self.pass_ = self.pass_, None
         if pass_ and self.recording and self.is_recording:
             self.recording.close_pass(pass_, is_complete=is_complete)
+            if is_complete and pass_.steps:
+                with self.faults.guard("logging the timings"):
+                    self.log_pass(pass_)
+
+    def log_pass(self, pass_: Pass) -> None:
+        """Gives the metrics of a pass that has ended to the host's loggers, if it has any."""
 
     @contextmanager
     def inner_passes(self, *normal_flow: type[BaseException]) -> Iterator[None]:

@@ -284,15 +284,9 @@ class Composer(Adapter):
                 self._log(pass_)
 
     def _log(self, pass_: Pass) -> None:
-        host, device = pass_.seconds_by_phase()
-        seconds = {**(device or host), "wall": sum(host.values())}
-        if device:
-            seconds |= {f"host/{phase}": time for phase, time in host.items()}
         if log.isEnabledFor(logging.INFO):
             log.info("loopprof: %s", pass_.describe())
-        self.host.logger.log_metrics(
-            {f"loopprof/{pass_.name}/{name}_s": time for name, time in seconds.items()}
-        )
+        self.host.logger.log_metrics(pass_.metrics())
 
     def _batches(self, iterate: Callable[[Any], Iterator[Any]], trainer_mode: Any) -> Iterator[Any]:
         """Wraps the Trainer's generator, which fires BEFORE_DATALOADER, fetches and syncs the ranks."""

@@ -38,10 +38,9 @@ class Job(parts.Job):
             "per_device_eval_batch_size": 1,
             "eval_strategy": "epoch",
             "save_strategy": "no",
+            "report_to": [],
         }
-        arguments = TrainingArguments(
-            "out", use_cpu=True, report_to=[], disable_tqdm=True, **{**defaults, **options}
-        )
+        arguments = TrainingArguments("out", use_cpu=True, disable_tqdm=True, **{**defaults, **options})
         self.host = Trainer(
             self.model,
             arguments,
