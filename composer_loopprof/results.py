@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from .analysis.report import empty_report
 from .faults import print_harmlessly
 from .record.recorder import Ending, Recorder
 from .settings import Settings
@@ -42,8 +43,8 @@ class ClosingTable:
             return
         self._tables += 1
         is_small = ending.rows <= _MOST_ROWS_READ and not attempt.header.resumed
-        findings = (
-            summarize(attempt).to_dict()["findings"] if is_news and is_small and ending.may_read else []
+        report = (
+            summarize(attempt).to_dict() if is_news and is_small and ending.may_read else empty_report([])
         )
         streams = {
             name: StreamTotals(
@@ -57,5 +58,5 @@ class ClosingTable:
         }
         traces = attempt.shown(Path(ending.trace_folder or attempt.folder / TRACES))
         world_size = attempt.header.world_size
-        text = closing_words(streams, findings, ending.traces, attempt.shown_folder, traces, world_size)
+        text = closing_words(streams, report, ending.traces, attempt.shown_folder, traces, world_size)
         print_harmlessly(text, sys.stdout)

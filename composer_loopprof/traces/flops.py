@@ -21,9 +21,8 @@ def _product(left: int, right: int) -> Callable[[Shapes, list[str]], int]:
 def _convolution(shapes: Shapes, values: list[str]) -> int:
     (batch, _, *positions), weights = shapes[:2]
     if values[6] != "True":  # a transposed one works once for each position of its input
-        settings = (
-            numbers * len(positions) for numbers in map(json.loads, values[3:6])
-        )  # one may be for all
+        # A single stride, padding or dilation stands for all dimensions.
+        settings = (numbers * len(positions) for numbers in map(json.loads, values[3:6]))
         positions = [
             (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
             for size, kernel, stride, padding, dilation in zip(

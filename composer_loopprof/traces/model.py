@@ -57,21 +57,11 @@ def add_models(parts: list[ModelWork]) -> ModelWork:
     for part in parts:
         _add(total, part, "steps", "flops", "operators_s", "counted_s")
         for one in part.modules:
-            _add(
-                modules.setdefault(one.name, ModuleWork(one.name, one.type)),
-                one,
-                "forward_s",
-                "backward_s",
-                "flops",
-            )
+            module = modules.setdefault(one.name, ModuleWork(one.name, one.type))
+            _add(module, one, "forward_s", "backward_s", "flops")
         for rate in part.rates:
-            _add(
-                rates.setdefault((rate.name, rate.shapes), Rate(rate.name, rate.shapes)),
-                rate,
-                "count",
-                "flops",
-                "seconds",
-            )
+            summed = rates.setdefault((rate.name, rate.shapes), Rate(rate.name, rate.shapes))
+            _add(summed, rate, "count", "flops", "seconds")
     total.modules, total.rates = list(modules.values()), _longest(list(rates.values()))
     return total
 

@@ -1,11 +1,13 @@
-"""What rank 0 prints when a call returns. It is made from running totals, so it is quick for any run."""
+"""What rank 0 prints when a call returns. Its tables come from running totals, so it is quick for any run."""
 
 import shlex
 from typing import NamedTuple
 
-from ..analysis.report import FindingRow
+from ..analysis.report import Report
 from ..phases import PHASES
 from ..text import counted, duration, printable
+from .model import lifetime_line, throughput_line
+from .modules import modules_line
 from .tables import bar, paragraph, percent, table
 from .text import findings_section
 
@@ -22,7 +24,7 @@ class StreamTotals(NamedTuple):
 
 def closing_words(
     streams: dict[str, StreamTotals],
-    findings: list[FindingRow],
+    report: Report,
     saved_cycles: int,
     folder: str,
     trace_folder: str,
@@ -33,7 +35,10 @@ def closing_words(
         lines += paragraph(f"{name}: {counted(totals.steps, 'step')} in {duration(sum(totals.host))}")
         lines += paragraph(totals.step_definition, "  ", "  ")
         lines += _phases(totals)
-    if findings:
+        if stream := report["streams"].get(name):
+            lines += [*throughput_line(stream), *modules_line(stream.get("modules", []))]
+    lines += lifetime_line(report.get("lifetime"))
+    if findings := report["findings"]:
         lines += ["", *findings_section(findings[:3])]
     if world_size > 1:
         alone = (

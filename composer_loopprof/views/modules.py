@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..analysis.report import ModuleRow
 from ..text import duration, flops
-from .tables import percent, table
+from .tables import paragraph, percent, table
 
 # A row that takes more of the model's time is replaced by its parts, if there is room.
 _SPLIT_ABOVE = 0.25
@@ -50,11 +50,14 @@ def _parts(row: Folded, modules: list[ModuleRow]) -> list[Folded]:
     parts = _fold([one for one in modules if one["name"] and one["name"].rpartition(".")[0] in members])
     if not parts:
         return []
-    rest = (
-        max(0.0, getattr(row, key) - sum(getattr(part, key) for part in parts))
-        for key in ("forward_s", "backward_s", "flops")
+    own = Folded(
+        f"{row.name}, own code",
+        row.type,
+        forward_s=max(0.0, row.forward_s - sum(part.forward_s for part in parts)),
+        backward_s=max(0.0, row.backward_s - sum(part.backward_s for part in parts)),
+        flops=max(0.0, row.flops - sum(part.flops for part in parts)),
     )
-    return [*parts, Folded(f"{row.name}, own code", row.type, *rest)]  # type: ignore[arg-type]
+    return [*parts, own]
 
 
 def _fold(modules: list[ModuleRow]) -> list[Folded]:
@@ -69,6 +72,11 @@ def _fold(modules: list[ModuleRow]) -> list[Folded]:
         row.backward_s += module["backward_s"]
         row.flops += module["flops"] or 0.0
     return list(rows.values())
+
+
+def modules_line(modules: list[ModuleRow]) -> list[str]:
+    listed = "; ".join(f"{row.name} {share:.0%}" for row, share in costliest(modules, 3))
+    return paragraph(f"Costliest modules: {listed}.", "  ", "    ") if listed else []
 
 
 def modules_table(modules: list[ModuleRow], most: int = 8) -> list[str]:

@@ -150,6 +150,26 @@ def test_a_compiled_region_is_one_row_and_is_not_compiled_again(how):
     assert "_compiled_call_impl" not in vars(OwnCall)
 
 
+def resnet():
+    model = pytest.importorskip("torchvision").models.resnet18()
+    return model, torch.ones(8, 3, 64, 64), model
+
+
+def bert():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=99, **sizes))
+    return model, torch.ones(8, 128, dtype=torch.long), lambda inputs: model(inputs).logits
+
+
+@pytest.mark.parametrize("make", [resnet, bert])
+def test_the_top_level_modules_explain_a_real_models_operator_time(make):
+    stream = profiled(*make())
+    top = [row for row in stream["modules"] if row["name"] and "." not in row["name"]]
+    operators_s = sum(row["self_s"] for row in stream["operators"] if row["phase"] in ("forward", "backward"))
+    assert 0.9 <= sum(row["forward_s"] + row["backward_s"] for row in top) / operators_s <= 1.5
+
+
 def convolutions():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, stride=2, padding=1),

@@ -67,6 +67,13 @@ def test_the_quickstart_accounts_for_its_time(loopprof):
     assert train["phases"]["other"]["share"] < 0.10
 
 
+def test_the_quickstart_ends_with_its_modules_its_tokens_and_its_wall_time(loopprof):
+    few_steps = ("max_duration=1ep", "train_subset_num_batches=12", "eval_subset_num_batches=2")
+    closing = loopprof("train", QUICKSTART, *few_steps)[1].partition("Where the time went")[2]
+    assert all(words in closing for words in ("blocks.layers.*", "tokens/s", "goodput"))
+    assert len(closing.partition("What to fix")[0].splitlines()) <= 30
+
+
 def test_resnet_trains_on_a_folder_of_images(loopprof):
     from torchvision.utils import save_image
 

@@ -32,9 +32,8 @@ def add_hot_lines(report: Report, data: RunData) -> None:
             for line in stream.samples.in_phase(phase).lines()
         ]
         if rows:
-            report["streams"][stream.name]["hot_lines"] = sorted(rows, key=lambda row: -row["seconds"])[
-                :LISTED
-            ]
+            rows.sort(key=lambda row: -row["seconds"])
+            report["streams"][stream.name]["hot_lines"] = rows[:LISTED]
 
 
 def unseen_lines(report: Report, data: RunData) -> Iterator[str]:
