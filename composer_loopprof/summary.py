@@ -10,6 +10,7 @@ from .analysis.run import Progress, RunData
 from .analysis.sections.warnings import missing_ranks
 from .store.attempt import Attempt
 from .store.folder import RunFolder
+from .store.runs import Run
 from .traces.folder import traces_in
 from .traces.helper import finish_leftovers
 from .views.csv import render_csv
@@ -85,7 +86,11 @@ def analyse(location: str, run: int | None, rank: int | None, progress: Progress
     if paths := [str(path) for path in traces_in(Path(os.path.expanduser(location)))]:
         return analyse_traces(PlainTraces(location, paths, rank, progress))
     opened = RunFolder(location)
-    chosen = opened.run(run)
+    return analyse_in(opened, opened.run(run), rank, progress)
+
+
+def analyse_in(opened: RunFolder, chosen: Run, rank: int | None, progress: Progress = iter) -> Analysis:
+    """Analyses one run of a folder."""
     opened.damage += finish_leftovers(opened.path, chosen)
     data = RunData(opened, chosen, rank, progress)
     analysis = analyse_run(data)

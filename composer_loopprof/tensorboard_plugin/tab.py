@@ -11,7 +11,8 @@ from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugi
 from werkzeug import Request, Response
 
 if TYPE_CHECKING:
-    from .log_folder import LogFolder, Page
+    from .log_folder import LogFolder
+    from .page import Page
 
 _ENTRY = 'export function render() { location.replace(new URL("index.html", document.baseURI)); }'
 
@@ -31,7 +32,8 @@ class LoopprofPlugin(TBPlugin):
         return LogFolder(self._location)
 
     def is_active(self) -> bool:
-        return bool(self._log_folder.run_folders())
+        """Is true before the first run too: TensorBoard asks only once, and the page waits for one."""
+        return bool(self._location)
 
     def frontend_metadata(self) -> FrontendMetadata:
         return FrontendMetadata(es_module_path="/index.js", tab_name="Loopprof", disable_reload=True)
@@ -42,6 +44,7 @@ class LoopprofPlugin(TBPlugin):
             "/index.html": _route(self._document),
             "/folders": _route(self._folders),
             "/page": _route(self._page),
+            "/state": _route(self._state),
             "/cycle": _route(self._cycle),
             "/trace": _route(self._trace),
         }
@@ -56,14 +59,19 @@ class LoopprofPlugin(TBPlugin):
         return Respond(request, list(self._log_folder.run_folders()), "application/json")
 
     def _chosen(self, request: Request) -> "Page":
-        run, rank = (request.args.get(name, type=int) for name in ("run", "rank"))
-        return self._log_folder.page(request.args.get("folder", ""), run, rank)
+        folder, started = (request.args.get(name, "") for name in ("folder", "started"))
+        return self._log_folder.page(folder, started, request.args.get("rank", type=int))
 
     def _page(self, request: Request) -> Response:
         page = self._chosen(request)
         if page.version == request.args.get("unless"):
             return Respond(request, "", "text/plain", code=204)
         return Respond(request, page.content, "application/gzip")
+
+    def _state(self, request: Request) -> Response:
+        from ..views.html.data import packed, state_data
+
+        return Respond(request, packed(state_data(self._chosen(request).statuses())), "application/gzip")
 
     def _cycle(self, request: Request) -> Response:
         return Respond(request, self._chosen(request).drawing(request.args.get("id", "")), "application/gzip")

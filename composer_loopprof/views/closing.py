@@ -1,10 +1,14 @@
 """What rank 0 prints when a call returns. Its tables come from running totals, so it is quick for any run."""
 
+import os
 import shlex
+from pathlib import Path
 from typing import NamedTuple
 
 from ..analysis.report import Report
 from ..phases import PHASES
+from ..store.attempt import absolute
+from ..store.names import is_url
 from ..text import counted, duration, printable
 from .model import lifetime_line, throughput_line
 from .modules import modules_line
@@ -45,13 +49,24 @@ def closing_words(
             f"This is rank 0 of {world_size:,}, which may wait for another. The full report compares them."
         )
         lines += ["", *paragraph(alone)]
-    logdir = folder if trace_folder.startswith(folder) or not saved_cycles else trace_folder
+    logdir = _log_folder(folder, trace_folder) if saved_cycles else folder
     lines += [
         "",
         f"Full report:  loopprof report {shlex.quote(printable(folder))}",
         f"{counted(saved_cycles, 'trace') + ':':<13} tensorboard --logdir {shlex.quote(printable(logdir))}",
     ]
     return "\n".join(lines)
+
+
+def _log_folder(folder: str, trace_folder: str) -> str:
+    """Gives the nearest folder that holds both the run and its traces, which the tab needs to show both."""
+    if is_url(folder):
+        return folder if is_url(trace_folder) else trace_folder
+    run, traces = (Path(os.path.normpath(absolute(path))) for path in (folder, trace_folder))
+    if traces.is_relative_to(run):
+        return folder
+    # Never the root: TensorBoard would search the whole machine. The tab then says how to open each trace.
+    return next((str(above) for above in run.parents[:-1] if traces.is_relative_to(above)), folder)
 
 
 def _phases(totals: StreamTotals) -> list[str]:

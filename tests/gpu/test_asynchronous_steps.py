@@ -43,7 +43,7 @@ def test_every_view_ranks_by_device_time_and_json_keys_stay_the_hosts(gpu, capsy
     backward = shown["phases"]["backward"]
     assert (backward["share"], backward["host_s"]) == (approx(0.63, abs=0.02), approx(0.8, rel=0.05))
     assert shown["series"]["phases"]["backward"][50] == approx(60_000, rel=0.02)
-    assert max(shown["flame"].children, key=lambda frame: frame.value).name == "backward"
+    assert max(shown["flames"][-1]["tree"].children, key=lambda frame: frame.value).name == "backward"
 
 
 def test_compare_names_the_phase_that_changed_on_the_gpu(gpu, loopprof):

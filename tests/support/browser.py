@@ -14,27 +14,37 @@ _FLAGS = (
 
 
 @contextmanager
-def page(allowed, **context):
-    """`allowed` is what a URL must start with. The page gets `blocked` and `errors`, both lists."""
+def launched():
     program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=_FLAGS)
-        tab = browser.new_context(service_workers="block", **context).new_page()
-        tab.set_default_timeout(120_000)
-        tab.blocked, tab.errors = [], []
-
-        def filter_request(route):
-            if route.request.url.startswith((allowed, "blob:", "data:")):
-                route.continue_()
-            else:
-                tab.blocked.append(route.request.url)
-                route.abort()
-
-        tab.context.route("**/*", filter_request)
-        tab.context.route_web_socket("**/*", lambda socket: tab.blocked.append(socket.url))
-        tab.on("pageerror", lambda error: tab.errors.append(str(error)))
-        tab.on("console", lambda message: message.type == "error" and tab.errors.append(message.text))
         try:
-            yield tab
+            yield browser
         finally:
             browser.close()
+
+
+def new_tab(browser, allowed, **context):
+    """`allowed` is what a URL must start with. The tab gets `blocked` and `errors`, both lists."""
+    tab = browser.new_context(service_workers="block", **context).new_page()
+    tab.set_default_timeout(15_000)
+    tab.blocked, tab.errors = [], []
+
+    def filter_request(route):
+        if route.request.url.startswith((allowed, "blob:", "data:")):
+            route.continue_()
+        else:
+            tab.blocked.append(route.request.url)
+            route.abort()
+
+    tab.context.route("**/*", filter_request)
+    tab.context.route_web_socket("**/*", lambda socket: tab.blocked.append(socket.url))
+    tab.on("pageerror", lambda error: tab.errors.append(str(error)))
+    tab.on("console", lambda message: message.type == "error" and tab.errors.append(message.text))
+    return tab
+
+
+@contextmanager
+def page(allowed, **context):
+    with launched() as browser:
+        yield new_tab(browser, allowed, **context)

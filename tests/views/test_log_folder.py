@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 from benchmarks.simulated import write_run
 from composer_loopprof.tensorboard_plugin import log_folder
-from composer_loopprof.tensorboard_plugin.tab import LoopprofPlugin
 
 
 def test_a_large_log_folder_is_seldom_searched(monkeypatch, clock):
@@ -18,11 +17,11 @@ def test_a_large_log_folder_is_seldom_searched(monkeypatch, clock):
 
     monkeypatch.setattr(os, "walk", slow_walk)
     monkeypatch.setattr(log_folder, "time", SimpleNamespace(monotonic=lambda: clock() / 1e9))
-    plugin = LoopprofPlugin(SimpleNamespace(logdir="."))
+    logs = log_folder.LogFolder(".")
     for _ in range(5):
-        assert not plugin.is_active()
+        assert not logs.run_folders()
         clock.advance(30)
     assert len(walks) == 1
     write_run("run", steps=10)
     clock.advance(600)
-    assert plugin.is_active()
+    assert list(logs.run_folders()) == ["run"]

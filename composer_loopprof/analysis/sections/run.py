@@ -12,7 +12,7 @@ def add_run(report: Report, data: RunData) -> None:
     runs, attempts = data.folder.runs, data.attempts[data.rank]
     header = data.streams[0].record.header if data.streams else attempts[-1].header
     report["run"] = {
-        **_name(runs, data.run),
+        **run_name(runs, data.run),
         "folder": data.folder.shown,
         "host": header.host,
         "rank": data.rank,
@@ -22,7 +22,7 @@ def add_run(report: Report, data: RunData) -> None:
         "machine": header.machine,
     }
     report["state"] = job_state(data.statuses)
-    report["other_runs"] = [_name(runs, other) for other in runs if other is not data.run]
+    report["other_runs"] = [run_name(runs, other) for other in runs if other is not data.run]
 
 
 def add_traces(report: Report, data: RunData) -> None:
@@ -34,7 +34,7 @@ def add_traces(report: Report, data: RunData) -> None:
     ]
 
 
-def _name(runs: list[Run], run: Run) -> RunName:
+def run_name(runs: list[Run], run: Run) -> RunName:
     started = datetime.fromtimestamp(run.started, timezone.utc).isoformat(timespec="seconds")
     number = next(index for index, other in enumerate(runs, start=1) if other is run)
     return {"number": number, "name": run.header.title or run.header.run_name, "started": started}

@@ -5,41 +5,46 @@ from typing import Any
 
 import msgspec
 
-from ...analysis.ranks import RankSteps
-from ...analysis.report import Report
+from ...analysis.findings.base import Finding
+from ...analysis.report import FindingRow, Report
 from ...analysis.results import Analysis
-from ...analysis.streams import Stream
-from ...phases import PHASES
+from ...analysis.status import RankStatus, job_state
 from ...text import storable
-from ..device_first import device_first, is_on_device
-from ..text import without_findings
-from .flames import python_flame, run_flame
-from .series import counter_series, heat_map, step_series
-from .timelines import slow_step_timeline
+from ..no_findings import without_findings
+from ..state import whereabouts
+from .leads import leads_of, phase_of
+from .streams import recorded_stream, traced_stream
 from .traces import TraceLink
 
 
 def page_data(analysis: Analysis, cycles: list[TraceLink]) -> dict[str, Any]:
     report = analysis.report
-    findings = zip(report["findings"], analysis.findings, strict=True)
-    shown = [_stream(stream, report, analysis.ranks.get(stream.name)) for stream in analysis.streams]
-    shown.sort(key=lambda stream: -stream["wall_s"])
-    if lone := report.get("trace"):
-        shown = [{**lone, "name": "trace", "path": None}]
+    run, plain = report["run"], report.get("trace")
+    streams = [recorded_stream(stream, analysis) for stream in analysis.streams]
+    streams.sort(key=lambda stream: -stream["wall_s"])
+    rank = run["rank"] if run else plain and plain["rank"]
     return {
         "title": title_of(report),
-        "phases": PHASES,
-        "run": {**report["run"], "folder": None} if report["run"] else None,
+        "identity": f"{analysis.started} {rank}",
+        "run": {**run, "folder": None} if run else None,
+        "rank": rank,
+        "state": state_data(analysis.statuses),
         "other_runs": report.get("other_runs", []),
         "notices": [storable(line) for line in (*report.get("damage", ()), *report["warnings"])],
-        "findings": [{**row, "title": finding.title} for row, finding in findings],
-        "without_findings": without_findings(report),
-        "streams": shown,
+        "findings": list(map(_finding, report["findings"], analysis.findings)),
+        "without_findings": without_findings(report) if run else "These traces give no finding.",
+        "not_checked": report.get("not_checked", []),
+        "streams": [traced_stream(analysis)] if plain else streams,
         "cycles": [{**cycle.facts, "id": cycle.id, "absence": cycle.absence} for cycle in cycles],
         "unlisted_cycles": max(0, len(report["traces"]) - len(cycles)),
         "collectives": report.get("collectives"),
+        "lifetime": report.get("lifetime"),
         "overhead": report.get("overhead"),
     }
+
+
+def state_data(statuses: list[RankStatus]) -> dict[str, Any] | None:
+    return {"name": job_state(statuses), "groups": whereabouts(statuses)} if statuses else None
 
 
 def title_of(report: Report) -> str:
@@ -48,22 +53,15 @@ def title_of(report: Report) -> str:
     return report["run"]["name"] if report["run"] else "No run"
 
 
-def _stream(stream: Stream, report: Report, ranks: RankSteps | None) -> dict[str, Any]:
-    timings = device_first(report["streams"][stream.name])
-    in_cycles = {s for trace in report["traces"] if trace["stream"] == stream.name for s in trace["steps"]}
+def _finding(row: FindingRow, finding: Finding) -> dict[str, Any]:
+    where, stream = finding.where, finding.stream
+    source = stream.record.sources.get((where["file"], where["line"])) if where and stream else None
     return {
-        **timings,
-        "name": stream.name,
-        "on_device": is_on_device(timings),
-        "series": step_series(stream, list(in_cycles)),
-        "counters": counter_series(stream),
-        "flame": run_flame(stream.name, timings),
-        "python_flame": python_flame(stream),
-        "heat_map": heat_map(ranks, timings["step"]["p50_s"] or 0.0) if ranks else None,
-        "slowest_steps": [
-            {**slow, "timeline": slow_step_timeline(stream, slow)}
-            for slow in timings.get("slowest_steps", ())
-        ],
+        **row,
+        "title": finding.title,
+        "source": source,
+        "phase": phase_of(finding),
+        "leads": list(leads_of(finding)),
     }
 
 

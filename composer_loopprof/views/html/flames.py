@@ -1,16 +1,17 @@
 """Flame graphs, as trees of frames."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import PurePath
 
-from ...analysis.report import StreamReport
+from ...analysis.report import CallRow, StreamReport
 from ...analysis.streams import Stream
 from ...phases import PHASES
-from ...store.schema import NATIVE
+from ...store import schema
 from ...text import counted
-from ...traces.digest import Digest
+from ...traces.digest import Digest, Work
 from ..device_first import is_on_device
 
 # A narrower frame of Python cannot be seen, and would only make the page larger.
@@ -22,30 +23,37 @@ class Frame:
     name: str
     kind: str
     phase: str = ""
-    value: float = 0.0  # seconds, those of the children included
+    # Its seconds. Work on several threads can make its children's add up to more.
+    value: float = 0.0
     children: list["Frame"] = field(default_factory=list)
+    source: str | None = None
 
     def child(self, name: str, kind: str) -> "Frame":
-        found = next((frame for frame in self.children if (frame.name, frame.kind) == (name, kind)), None)
+        found = next((frame for frame in self.children if frame.name == name and frame.kind == kind), None)
         if found is None:
             found = Frame(name, kind, name if kind == "phase" else self.phase)
             self.children.append(found)
         return found
 
+    def path_to(self, place: Sequence[str]) -> list["Frame"]:
+        """Gives itself, and the frames of a digest's place below it."""
+        path = [self]
+        for depth, part in enumerate(filter(None, place)):
+            path.append(path[-1].child(part, "callback or marker" if depth else "phase"))
+        return path
 
-def run_flame(name: str, stream: StreamReport) -> Frame:
-    """Builds the flame graph of all steps, from a stream's part of the report."""
-    root = Frame(name, "stream", value=stream["wall_s"])
+
+def run_flame(name: str, stream: StreamReport, other: list[CallRow]) -> Frame:
+    """Builds the flame graph of all steps, from a stream's part of the report and the parts of `other`."""
+    root = Frame(name, "stream", value=sum(totals["total_s"] for totals in stream["phases"].values()))
     for name, totals in stream["phases"].items():
         root.child(name, "phase").value = totals["total_s"]
     for row in stream["callbacks"]:
         if row["total_s"]:
             phase = root.child(row["phase"], "phase")
             phase.child(f"{row['name']} at {row['event']}", "callback").value += row["total_s"]
-    for row in [] if is_on_device(stream) else stream["between_events"]:  # these have only host times
+    for row in [] if is_on_device(stream) else other:  # these have only host times
         root.child("other", "phase").child(row["name"], "gap").value += row["total_s"]
-    if is_on_device(stream):
-        root.value = sum(phase.value for phase in root.children)
     return root
 
 
@@ -62,14 +70,22 @@ def python_flame(stream: Stream) -> Frame | None:
         path = [root, root.child(PHASES[phase], "phase")]
         if in_worker:
             path.append(path[-1].child("loader workers", "workers"))
-        for call in record.stacks[stack]:
+        for call in _telling(record.stacks[stack]):
             place = f" ({PurePath(call.file).name}:{call.line})" if call.line else ""
-            kind = "native" if call.file == NATIVE else "library" if call.package else "user code"
+            kind = "native" if call.file == schema.NATIVE else "library" if call.package else "user code"
             path.append(path[-1].child(f"{call.function}{place}", kind))
+            path[-1].source = record.sources.get((call.file, call.line))
         for frame in path:
             frame.value += value
     _prune(root, _LEAST_SHARE * root.value)
     return root
+
+
+def _telling(stack: schema.Stack) -> Iterator[schema.Frame]:
+    """Yields the user's frames, and of each stretch in libraries only where it begins and ends."""
+    for in_library, group in groupby(stack, lambda call: bool(call.package) and call.file != schema.NATIVE):
+        calls = list(group)
+        yield from (calls[0], calls[-1]) if in_library and len(calls) > 2 else calls
 
 
 def _prune(frame: Frame, least_s: float) -> None:
@@ -78,27 +94,24 @@ def _prune(frame: Frame, least_s: float) -> None:
         _prune(child, least_s)
 
 
-def cycle_flame(name: str, digest: Digest) -> Frame:
+def operator_flame(name: str, digest: Digest, length_s: float) -> Frame:
+    """Builds the flame graph of the host's work. `length_s` is that of a trace which marks no steps."""
     root = Frame(name, "stream")
-    steps = root.child(counted(digest.steps, "step"), "step")
-
-    def path_to(place: Sequence[str]) -> list[Frame]:
-        path = [root, steps]
-        for depth, part in enumerate(filter(None, place)):
-            path.append(path[-1].child(part, "callback or marker" if depth else "phase"))
-        return path
-
+    steps = root.child(counted(digest.steps, "step"), "step") if digest.steps else root
     for time in digest.places:
-        for frame in path_to(time.place):
+        for frame in steps.path_to(time.place):
             frame.value += time.self_s
     for work in digest.operators:
-        path_to(work.place)[-1].child(work.name, "operator").value += work.self_s
-    _make_room(root)
+        steps.path_to(work.place)[-1].child(work.name, "operator").value += work.self_s
+    root.value = steps.value or length_s
     return root
 
 
-def _make_room(frame: Frame) -> None:
-    """Widens each frame to hold its children, since operators on several threads can add up to more."""
-    for child in frame.children:
-        _make_room(child)
-    frame.value = max(frame.value, sum(child.value for child in frame.children))
+def kernel_flame(kernels: list[Work]) -> Frame:
+    """Builds the flame graph of the GPU's kernels, under the phases that launched them."""
+    root = Frame("all kernels", "stream")
+    for work in kernels:
+        path = root.path_to(work.place)
+        for frame in (*path, path[-1].child(work.name, "kernel")):
+            frame.value += work.self_s
+    return root

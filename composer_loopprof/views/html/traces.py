@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from ...text import ranges, storable
 from ...traces import trace_file
 from ...traces.digest import digest
 from ...traces.folder import traces_in
-from .flames import cycle_flame
+from .flames import operator_flame
 from .timelines import trace_timeline
 
 MAX_LISTED = 500
@@ -34,9 +35,10 @@ class TraceLink:
     path: Path | None
     absence: str = ""
 
-    @property
-    def id(self) -> str:
-        return hashlib.sha256(repr((self.facts, self.path)).encode()).hexdigest()[:16]
+    def __post_init__(self) -> None:
+        # Another run may write a trace of the same name and steps.
+        written = self.path.stat().st_mtime_ns if self.path else None
+        self.id = hashlib.sha256(repr((self.facts, self.path, written)).encode()).hexdigest()[:16]
 
     def read(self) -> tuple[dict[str, Any], bytes]:
         """What the page draws, and the trace itself. Only what parses as a trace gets out of here."""
@@ -46,10 +48,18 @@ class TraceLink:
             with self.path.open("rb") as file:
                 content = trace_file.read_json(file, MAX_JSON_BYTES)
             trace = trace_file.parse(content)
-            flame = cycle_flame(self.facts["stream"], digest(trace))
-            return {"flame": flame, "timeline": trace_timeline(trace)}, content
+            summed_up = digest(trace)  # first, as the timeline renames events
+            timeline = trace_timeline(trace)
+            flame = operator_flame(self.facts["stream"], summed_up, timeline["length"] / 1e6)
+            return {"flame": flame, "timeline": timeline}, content
         except (ValueError, TypeError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
             raise Unreadable(storable(f"The trace cannot be read: {error}.")) from None
+
+
+def how_to_open(trace: object) -> str:
+    return storable(
+        f"To see it, run `loopprof report {shlex.quote(str(trace))} --format html -o trace.html`."
+    )
 
 
 def refusal(folder: str) -> str | None:
@@ -61,18 +71,21 @@ def refusal(folder: str) -> str | None:
     return None
 
 
-def trace_links(report: Report) -> list[TraceLink]:
-    """Lists the traces: those of the shown rank first, and of each rank the newest first."""
+def trace_links(report: Report, log_folder: str | None = None) -> list[TraceLink]:
+    """Lists the traces: those of the shown rank first, and of each rank the newest first.
+
+    Only those inside the run folder may be read or, in TensorBoard, those inside its log folder.
+    """
     if (plain := report.get("trace")) and report["traces"]:
         traces = _in_order(report["traces"], plain["rank"])
-        return [_link(trace, os.path.expanduser(plain["path"])) for trace in traces]
+        return [_link(trace, os.path.expanduser(plain["path"]), log_folder) for trace in traces]
     if plain:
         path = Path(plain["path"])
-        return [TraceLink({"stream": "trace", "file": storable(path.name)}, path)]
+        return [TraceLink({"stream": "trace", "rank": plain["rank"], "file": storable(path.name)}, path)]
     run = report["run"]
     if run is None:
         return []
-    return [_link(trace, run["folder"]) for trace in _in_order(report["traces"], run["rank"])]
+    return [_link(trace, run["folder"], log_folder) for trace in _in_order(report["traces"], run["rank"])]
 
 
 def _in_order(traces: list[TraceRow], shown_rank: int) -> list[TraceRow]:
@@ -81,12 +94,16 @@ def _in_order(traces: list[TraceRow], shown_rank: int) -> list[TraceRow]:
     return newest_first[:MAX_LISTED]
 
 
-def _link(trace: TraceRow, location: str) -> TraceLink:
-    facts = {**trace, "steps": ranges(trace["steps"])}
+def _link(trace: TraceRow, location: str, log_folder: str | None) -> TraceLink:
+    steps = trace["steps"]
+    facts = {**trace, "steps": ranges(steps), "first": min(steps, default=0), "last": max(steps, default=-1)}
     del facts["path"]
     path, folder = Path(trace["path"]), Path(location)
     if is_url(location) and is_url(trace["path"]):
         return TraceLink(facts, None, storable(f"The trace is in remote storage, at {trace['path']}."))
+    if log_folder and not is_inside(path, folder):
+        folder = Path(log_folder)
     if is_url(location) or not is_inside(path, folder) or not path.is_file():
-        return TraceLink(facts, None, "The trace is not a file inside the run folder, so it is not shown.")
+        reason = f"The trace is not a file inside the {'log' if log_folder else 'run'} folder."
+        return TraceLink(facts, None, f"{reason} {how_to_open(path)}")
     return TraceLink({**facts, "file": storable(path.resolve().relative_to(folder.resolve()))}, path)

@@ -1,13 +1,20 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.simulated import write_run
+from composer_loopprof import load
+from composer_loopprof.summary import Summary
 from tests.conftest import Clock
+from tests.support import browser
+from tests.support.processes import tensorboard, wait_for
 
 from . import runs
+from .reading import our_frame
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="package")
@@ -34,3 +41,93 @@ def html_of(loopprof):
         return html
 
     return report
+
+
+@pytest.fixture(scope="package")
+def coded(tmp_path_factory):
+    """A run folder with slow lines, loader workers and a model, which no test changes."""
+    folder = tmp_path_factory.mktemp("page") / "coded"
+    runs.train_with_slow_code(folder)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def on_a_gpu(tmp_path_factory):
+    """A run folder from the simulated GPU, which no test changes."""
+    folder = tmp_path_factory.mktemp("page") / "gpu"
+    with pytest.MonkeyPatch.context() as patch:
+        runs.train_on_a_gpu(folder, patch)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def chromium():
+    with browser.launched() as program:
+        yield program
+
+
+@pytest.fixture(scope="package")
+def file_tab(chromium):
+    return browser.new_tab(chromium, "file://", viewport={"width": 1200, "height": 900})
+
+
+@pytest.fixture
+def show(file_tab):
+    """Opens a run, a trace or a summary as one file. Afterwards, checks that the page asked for nothing."""
+
+    def open_report(source, tab=file_tab):
+        summary = source if isinstance(source, Summary) else load(source)
+        (file := Path("report.html").absolute()).write_text(summary.to_html(), encoding="utf-8")
+        tab.goto("about:blank")
+        tab.goto(file.as_uri())
+        expect(tab.locator("h1")).not_to_be_empty()
+        return tab
+
+    requests = []
+    file_tab.on("request", note := lambda request: requests.append(request.url))
+    yield open_report
+    file_tab.remove_listener("request", note)
+    errors, file_tab.errors[:] = file_tab.errors[:], []
+    assert errors == []
+    assert {url for url in requests if not url.startswith("blob:")} <= {
+        Path("report.html").absolute().as_uri()
+    }
+
+
+@pytest.fixture(scope="package")
+def board(trained, tmp_path_factory):
+    """A real TensorBoard. Its folders are there from the start, as a new one takes 5 s to be found."""
+    logs = tmp_path_factory.mktemp("board") / "logs"
+    shutil.copytree(trained, logs / "a/<b>trained")
+    for seed in (0, 1):
+        write_run(logs / "ranks" / str(seed), ranks=2, steps=20 + seed)
+    for name in ("live", "hangs", "raises", "shrinks", "deleted", "replaced", "many runs"):
+        write_run(logs / name, ranks=2, steps=7)
+    with tensorboard(logs) as server:
+        server.logs = logs
+        yield server
+        # While torch's own tab loads a trace, TensorBoard may not manage to exit.
+        wait_for(lambda: not server.get("data/plugin/pytorch_profiler/runs")["loading"])
+
+
+@pytest.fixture(scope="package")
+def board_tab(chromium, board):
+    tab = browser.new_tab(chromium, board.url, viewport={"width": 1280, "height": 900})
+    tab.goto(f"{board.url}/#loopprof")
+    return tab
+
+
+@pytest.fixture
+def choose(board_tab):
+    """Chooses a folder in the tab, and gives the tab's frame."""
+
+    def choose_folder(name):
+        page = our_frame(board_tab)
+        page.get_by_role("combobox", name="Folder").select_option(name)
+        expect(page.locator(".masthead .note")).to_contain_text(f"{name} · ")
+        return page
+
+    yield choose_folder
+    errors, board_tab.errors[:] = board_tab.errors[:], []
+    # A folder can go between two requests, and Chromium logs each such answer.
+    assert ([error for error in errors if "404" not in error], board_tab.blocked) == ([], [])

@@ -1,5 +1,7 @@
 """Run folders for the page's tests."""
 
+import time
+
 import msgspec
 import torch
 from ignite.engine import Engine, Events
@@ -7,6 +9,8 @@ from ignite.engine import Engine, Events
 from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.store import frames
 from composer_loopprof.store.notes import CycleNote
+from tests.gpu.steps import MS, Loop
+from tests.support.simulated_gpu import SimulatedGpu
 
 RUN = '<img src=x onerror="document.title=1">'
 CALLBACK = "</script><b>"
@@ -52,6 +56,49 @@ def train(folder, clock):
     with profiler:
         for _ in profiler.iterate(range(4), stream=STREAM):
             clock.advance(1)
+
+
+class SlowSamples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        time.sleep(len("<b>slow</b>") * 0.005)
+        return torch.ones(16)
+
+
+def train_with_slow_code(folder):
+    """A model's steps wait for a loader's worker, which spends its time in one line."""
+    block = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU())
+    model = torch.nn.Sequential(block, torch.nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loader = torch.utils.data.DataLoader(SlowSamples(), batch_size=2, num_workers=1)
+    profiler = Profiler(cyclic_schedule(skip_first=3, warmup=1, active=2), folder=folder)
+    profiler.attach(model, optimizer=optimizer)
+    with profiler:
+        for batch in profiler.iterate(loader):
+            model(batch).sum().backward()
+            optimizer.step()
+
+
+def train_on_a_gpu(folder, monkeypatch):
+    """The GPU waits for each batch, and a callback waits for the GPU."""
+    gpu = SimulatedGpu(monkeypatch)
+    loop = Loop(gpu, is_traced=True, folder=folder)
+
+    def step(_):
+        gpu.upload(10**7, "Pageable", waits=True)
+        loop.forward_and_backward()
+        gpu.launch(10 * MS, name="ncclKernel_AllReduce")
+        with loop.callback("Logger"):
+            gpu.wait()
+
+    loop.run(step, fetch=lambda: gpu.sleep(40 * MS), steps=40)
+
+
+def plain_epoch(profiler, steps=20):
+    for _ in profiler.iterate(range(steps)):
+        torch.ones(8).sum()
 
 
 def point_notes_at(folder, *paths):

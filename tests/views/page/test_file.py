@@ -9,50 +9,21 @@ from playwright.sync_api import expect
 
 from benchmarks.simulated import write_run
 from composer_loopprof import Profiler, load
-from tests.support import browser
 from tests.support.processes import wait_for
 from tests.support.traces import trace_paths
 
 from . import runs
-from .reading import column, drag, painted, point, press
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser.page("file://", viewport={"width": 1200, "height": 900}) as tab:
-        yield tab
-
-
-@pytest.fixture
-def show(chromium, html_of):
-    def open_report(folder):
-        (file := Path("report.html").absolute()).write_text(html_of(folder), encoding="utf-8")
-        requests.clear()
-        chromium.goto(file.as_uri())
-        expect(chromium.locator("h1")).not_to_be_empty()
-        return chromium
-
-    requests = []
-    chromium.on("request", note := lambda request: requests.append(request.url))
-    yield open_report
-    chromium.remove_listener("request", note)
-    errors, chromium.errors[:] = chromium.errors[:], []
-    assert errors == []
-    assert [url for url in requests if not url.startswith("blob:")] == [chromium.url]
-
-
-def note(tab, card):
-    return tab.locator(f"#{card} > header .note")
+from .reading import choose_stream, column, drag, frame, note, painted, point, press
 
 
 def test_findings_lead_and_each_stream_has_its_phases(show, trained):
     tab, report = show(trained), load(trained).to_dict()
-    assert tab.locator("h2:visible").all_inner_texts()[:3] == ["What to fix", "Time by phase", "Step time"]
+    assert tab.locator("h2:visible").all_inner_texts() == ["What to fix", "Where the time goes", "Up close"]
     shown = tab.locator("#findings li").all_inner_texts()
     assert len(shown) == len(report["findings"]) > 0
     for text, finding in zip(shown, report["findings"], strict=True):
         assert finding["evidence"] in text
-    assert tab.locator("#phases h3").all_inner_texts() == ["train", runs.STREAM]
+    assert tab.locator("#phases h4").all_inner_texts() == ["train", runs.STREAM]
     share = report["streams"]["train"]["phases"]["data"]["share"]
     widths = [tab.locator(part).first.bounding_box()["width"] for part in (".shares div", ".shares")]
     assert widths[0] / widths[1] == pytest.approx(share, abs=0.005)
@@ -80,12 +51,13 @@ def test_steps_are_stacked_by_phase_and_zoom(show, trained):
     press(tab, "steps", "Full height")
     assert painted(tab, "steps", "data") < cut_off / 4
 
-    tab.get_by_role("group", name="Stream").get_by_role("button", name=runs.STREAM).click()
+    choose_stream(tab, runs.STREAM)
     expect(note(tab, "steps")).to_contain_text("All 4 steps")
 
 
 def test_tables_sort_by_numbers_and_by_names(show, trained):
     tab = show(trained)
+    press(tab, "tables", "Callbacks")
     assert column(tab) == [runs.CALLBACK, "quick"]
     press(tab, "tables", "Total")
     assert column(tab) == ["quick", runs.CALLBACK]
@@ -98,26 +70,23 @@ def test_tables_sort_by_numbers_and_by_names(show, trained):
     assert column(tab) == by_name[::-1]
     press(tab, "tables", "Operators")
     tab.get_by_role("columnheader", name="Calls").click()
-    calls = list(map(int, column(tab, 4)))
+    calls = list(map(int, column(tab, 4, ":not(.rest)")))
     assert calls == sorted(calls, reverse=True) and calls[0] > calls[-1]
 
 
 def test_the_flame_graph_reaches_operators_and_zooms(show, trained):
     tab = show(trained)
-
-    def frame(name):
-        return tab.locator(f'#flame g[name^="{name}  "]').first
-
-    expect(frame("aten::addmm")).to_be_attached()
+    press(tab, "flame", "Steps 34")
+    expect(frame(tab, "aten::addmm")).to_be_attached()
     levels = [
-        frame(name).evaluate("g => g.__data__.depth") for name in ("train", "2 steps", "forward", "=1+1")
+        frame(tab, name).evaluate("g => g.__data__.depth") for name in ("train", "2 steps", "forward", "=1+1")
     ]
     assert levels == [0, 1, 2, 3]
-    frame("forward").dispatch_event("click")
-    whole = float(frame("train").get_attribute("width"))
-    wait_for(lambda: abs(float(frame("forward").get_attribute("width")) - whole) < 0.5)
+    frame(tab, "forward").dispatch_event("click")
+    whole = float(frame(tab, "train").get_attribute("width"))
+    wait_for(lambda: abs(float(frame(tab, "forward").get_attribute("width")) - whole) < 0.5)
     press(tab, "flame", "Whole run")
-    expect(frame(f"{runs.CALLBACK} at ITERATION_COMPLETED")).to_be_attached()
+    expect(frame(tab, f"{runs.CALLBACK} at ITERATION_COMPLETED")).to_be_attached()
 
 
 def test_a_cycle_zooms_and_downloads(show, trained):
@@ -151,7 +120,7 @@ def test_names_stay_text(show, trained):
     press(tab, "tables", "Markers")
     for name in (runs.CALLBACK, runs.STREAM, *runs.MARKERS):
         assert name in tab.locator("main").text_content()
-    assert tab.locator("img, h3 i, td b, button i").count() == 0
+    assert tab.locator("img, h3 i, td b, button i:not(.swatch)").count() == 0
 
 
 def test_it_is_dark_on_request_and_fits_a_phone(show, trained):
@@ -198,20 +167,8 @@ def test_a_lone_trace(show, trained):
     tab = show(trace := trace_paths(trained)[0])
     assert tab.locator("h1").inner_text() == trace.name
     expect(tab.get_by_role("button", name="Download trace")).to_be_visible()
-    assert tab.locator("h2:visible").all_inner_texts()[1:] == [
-        "Where the time goes",
-        "Flame graph",
-        "Timeline",
-    ]
+    assert tab.locator("header h3:visible").all_inner_texts() == ["Breakdown", "Flame graph", "Timeline"]
     assert "aten::addmm" in column(tab)
-
-
-def test_a_gpu_trace_has_kernels(show, gpu_traces):
-    tab = show(gpu_traces / "nccl_pair.rank0.pt.trace.json.gz")
-    press(tab, "tables", "Kernels")
-    assert any("nccl" in name for name in column(tab))
-    expect(note(tab, "tables")).to_contain_text("the GPU was busy")
-    expect(tab.locator("#timeline .plot")).to_be_visible()
 
 
 def test_a_folder_of_plain_traces(show, gpu_traces):

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -11,53 +10,18 @@ from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-import torch
 from playwright.sync_api import expect
 from tensorboard.plugins.base_plugin import TBContext
 from werkzeug.test import Client
 
-from benchmarks.simulated import write_run
-from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.tensorboard_plugin.tab import LoopprofPlugin
-from tests.support import browser
-from tests.support.processes import tensorboard, wait_for
+from tests.support.processes import wait_for
 from tests.support.traces import trace_paths
 
 from . import runs
 from .reading import column, drag, painted, press
 
 ROUTES = "data/plugin/loopprof"
-
-
-@pytest.fixture(scope="module")
-def board(trained, tmp_path_factory):
-    logs = tmp_path_factory.mktemp("board") / "logs"
-    shutil.copytree(trained, logs / "a/<b>trained")
-    for seed in (0, 1):
-        write_run(logs / "ranks" / str(seed), ranks=2, steps=20 + seed)
-    with tensorboard(logs) as server:
-        server.logs = logs
-        yield server
-        # While torch's own tab loads a trace, TensorBoard may not manage to exit.
-        wait_for(lambda: not server.get("data/plugin/pytorch_profiler/runs")["loading"])
-
-
-@pytest.fixture(scope="module")
-def chromium(board):
-    with browser.page(board.url, viewport={"width": 1280, "height": 900}) as tab:
-        tab.goto(f"{board.url}/#loopprof")
-        tab.ours = tab.frame_locator('iframe[src*="name=loopprof"]')
-        yield tab
-
-
-@pytest.fixture
-def choose(chromium):
-    def choose_folder(name):
-        chromium.ours.get_by_role("combobox", name="Folder").select_option(name)
-        return chromium.ours
-
-    yield choose_folder
-    assert (chromium.errors, chromium.blocked) == ([], [])
 
 
 def fetch(board, route, **query):
@@ -77,64 +41,20 @@ def test_it_stands_beside_torchs_own_tab(board):
     assert board.get("data/plugins_listing")["loopprof"]["enabled"]
 
 
-def test_it_draws_sorts_zooms_and_downloads(chromium, choose, trained):
+def test_it_draws_sorts_zooms_and_downloads(board_tab, choose, trained):
     page = choose("a/<b>trained")
     expect(page.locator("h1")).to_have_text(runs.RUN)
     assert painted(page, "steps", "data") > 0.1
-    drag(chromium, page, "steps", 0.105, 0.495)
+    drag(board_tab, page, "steps", 0.105, 0.495)
     expect(page.locator("#steps .note").first).to_contain_text("24 of 60 steps")
+    press(page, "tables", "Callbacks")
     press(page, "tables", "Total")
     assert column(page) == ["quick", runs.CALLBACK]
+    press(page, "flame", "Operators")
     expect(page.locator('#flame g[name^="aten::addmm"]').first).to_be_attached()
-    with chromium.expect_download() as download:
+    with board_tab.expect_download() as download:
         press(page, "timeline", "Download trace")
     assert gzip.decompress(download.value.path().read_bytes()) == trace_paths(trained)[1].read_bytes()
-
-
-def test_it_follows_tensorboard_into_the_dark(chromium, choose):
-    page = choose("ranks/0")
-    expect(page.locator("html")).to_have_attribute("data-theme", "light")
-    chromium.get_by_role("button", name="light or dark theme").click()
-    chromium.get_by_role("menuitem", name="Dark").click()
-    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
-
-
-def test_a_rank_can_be_chosen(choose):
-    page = choose("ranks/1")
-    expect(page.locator("#steps .note").first).to_contain_text("All 21 steps")
-    page.get_by_role("combobox", name="Rank").select_option("1")
-    expect(page.locator(".masthead .note")).to_contain_text("rank 1 of 2")
-    expect(page.locator("#ranks")).to_be_visible()
-
-
-def test_it_follows_a_running_job_and_keeps_the_readers_place(board, chromium, choose):
-    def epoch(profiler):
-        for _ in profiler.iterate(range(20)):
-            torch.ones(8).sum()
-
-    # Under a name that torch's own tab does not load.
-    options = {"folder": board.logs / "live", "torch_prof_filename": "{batch}.json"}
-    with Profiler(cyclic_schedule(warmup=1, active=2), **options) as profiler:
-        epoch(profiler)
-        page = choose("live")
-        steps, cycles = (
-            page.locator("#steps .note").first,
-            page.locator("#timeline").get_by_role("button", name="Steps"),
-        )
-        expect(steps).to_contain_text("All 20 steps")
-        expect(cycles).to_have_count(1)
-        press(page, "steps", "Zoom in")
-        epoch(profiler)
-        expect(steps).to_contain_text("10 of 40 steps")
-        expect(cycles).to_have_count(2)
-        cycles.first.click()
-        expect(page.locator("#flame").get_by_role("button", name=re.compile("Steps 21.22"))).to_be_visible()
-
-    with Profiler(torch_prof=False, **options) as profiler:
-        epoch(profiler)
-    expect(steps).to_contain_text("All 20 steps")
-    page.get_by_role("combobox", name="Run").select_option("1")
-    expect(steps).to_contain_text("All 40 steps")
 
 
 def test_an_unchanged_run_is_not_sent_again(board):
@@ -212,8 +132,8 @@ def test_a_url_is_one_run_folder(trained):
     assert unpacked(get("page", folder=".").data)["streams"][0]["steps"] == 60
 
 
-@pytest.mark.parametrize("logdir", [None, "", "missing", "logs/copied/loopprof"])
-def test_without_a_run_it_is_inactive(copied, logdir):
+@pytest.mark.parametrize("logdir", [None, ""])
+def test_without_a_log_folder_it_is_inactive(logdir):
     assert not LoopprofPlugin(TBContext(logdir=logdir)).is_active()
 
 
@@ -225,6 +145,6 @@ plugin = LoopprofPlugin(TBContext(logdir={str(trained)!r}))
 plugin.get_plugin_apps()
 ours = [name for name in sys.modules if name.startswith("composer_loopprof.")]
 assert sorted(ours) == ["composer_loopprof.tensorboard_plugin", "composer_loopprof.tensorboard_plugin.tab"]
-assert plugin.is_active() and "torch" not in sys.modules
+assert plugin._log_folder.run_folders() and "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

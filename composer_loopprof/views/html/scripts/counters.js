@@ -7,6 +7,7 @@ const COUNTER_CHARTS = [
     { "cpu/process/cpu_percent": "this process, of one core", "cpu/cpu_percent": "node, of all cores" },
   ],
   ["GPU", "%", { "gpu/utilization_percent": "utilization" }],
+  ["GPU clock", " MHz", { "gpu/clock_mhz": "of its cores" }],
   ["GPU memory", " GB", { "memory/cuda/allocated_gb": "allocated", "memory/cuda/reserved_gb": "reserved" }],
   ["Process memory", " GB", { "memory/process/rss_gb": "resident" }],
   ["Node memory", " GB", { "memory/virtual/used_gb": "used", "memory/swap/used_gb": "swap" }],
@@ -37,14 +38,19 @@ function counterCharts(zoom) {
 
 function counterChart(zoom, title, unit, labels) {
   const keys = Object.keys(labels);
-  const amount = (value) => `${rounded(value)}${unit}`;
+  const withUnit = (value) => `${rounded(value)}${unit}`;
   const legend = el("ul.legend");
   let lines = [];
 
   function content() {
     const data = uPlot.join(lines.map((line) => (line ? [line.x, line.y] : [[], []])));
     const highest = d3.max(lines.flatMap((line) => line?.y ?? []));
-    return { height: 54, top: d3.nice(0, highest, 8)[1], data, label: `${title}, up to ${amount(highest)}` };
+    return {
+      height: 54,
+      top: d3.nice(0, highest, 8)[1],
+      data,
+      label: `${title}, up to ${withUnit(highest)}`,
+    };
   }
 
   const chart = plot({
@@ -55,7 +61,7 @@ function counterChart(zoom, title, unit, labels) {
         size: AXIS_WIDTH,
         gap: 2,
         splits: (_, __, min, max) => [min, max],
-        values: (_, ticks) => ticks.map(amount),
+        values: (_, ticks) => ticks.map(withUnit),
       }),
     ],
     series: keys.map((_, index) => ({
@@ -69,7 +75,7 @@ function counterChart(zoom, title, unit, labels) {
     describe: (x) => ({
       title,
       rows: lines.flatMap((line, index) =>
-        line ? [[labels[keys[index]], amount(line.y[d3.bisectCenter(line.x, x)])]] : [],
+        line ? [[labels[keys[index]], withUnit(line.y[d3.bisectCenter(line.x, x)])]] : [],
       ),
     }),
     sync: "steps",

@@ -1,11 +1,13 @@
 // Building elements. Strings only ever become text nodes, so a user's name cannot become markup.
 
+const HANDLERS = ["onclick", "onchange", "onmousemove", "onmouseleave", "onfocus", "onblur"];
+
 function el(tag, attributes = {}, ...children) {
   const [name, ...classes] = tag.split(".");
   const node = document.createElement(name);
   node.classList.add(...classes);
   for (const [key, value] of Object.entries(attributes)) {
-    if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
+    if (HANDLERS.includes(key)) node[key] = value;
     else if (value !== undefined) node.setAttribute(key, value);
   }
   return fill(node, ...children);
@@ -16,29 +18,68 @@ function fill(node, ...children) {
   return node;
 }
 
+// Like `fill`, for newly built children. It changes the nodes that are there in place of replacing them,
+// so that focus, scroll and selection outlast a live update. Siblings are told apart by `data-key`.
+function update(node, ...children) {
+  const focused = document.activeElement;
+  copyChildren(node, el("div", {}, ...children));
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
+}
+
+function copyChildren(node, model) {
+  const identity = (child) => `${child.nodeName} ${child.dataset?.key}`;
+  const present = d3.group(node.childNodes, identity);
+  const children = [...model.childNodes].map((child) =>
+    copyInto(present.get(identity(child))?.shift(), child),
+  );
+  [...present.values()].flat().forEach((unwanted) => unwanted.remove());
+  let next = node.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else node.insertBefore(child, next);
+  }
+}
+
+function copyInto(node, model) {
+  if (!node) return model;
+  if (node instanceof Text)
+    return node.data === model.data ? node : Object.assign(node, { data: model.data });
+  for (const name of node.getAttributeNames()) if (!model.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of model.attributes) node.setAttribute(name, value);
+  for (const handler of HANDLERS) node[handler] = model[handler];
+  copyChildren(node, model);
+  return node;
+}
+
 // `tools`, `note` and `body` are for the caller to fill.
-function card(id, title) {
+function section(id, title) {
   const [note, tools, body] = [el("p.note"), el("div.tools"), el("div.body")];
-  const head = el("header", {}, el("div", {}, el("h2", {}, title), note), tools);
-  return { root: el("section.card", { id }, head, body), note, tools, body };
+  const head = el("header", {}, el("div", {}, el("h3", {}, title), note), tools);
+  return { root: el("section", { id, tabindex: -1, hidden: "" }, head, body), note, tools, body };
+}
+
+// Takes the reader to an element, and the keyboard with them.
+function reveal(node, block = "start") {
+  node.scrollIntoView({ block });
+  node.focus({ preventScroll: true });
 }
 
 function button(label, onclick, attributes = {}) {
   return el("button", { type: "button", onclick, ...attributes }, label);
 }
 
-// Options are [value, label]. Unchanged ones stay, so that a live update does not close or blur them.
-function refill(node, options, make) {
-  const signature = JSON.stringify(options);
-  if (node.signature !== signature) fill(node, options.map(make));
-  node.signature = signature;
+function link(label, onclick, attributes = {}) {
+  return button(label, onclick, { class: "link", ...attributes });
 }
 
+// The options of `segments` and `picker` are [value, label].
 function segments(name, onChoose) {
   const root = el("div.segments", { role: "group", "aria-label": name });
   const show = (options, chosen) => {
-    refill(root, options, ([value, label]) => button(label, () => onChoose(value)));
-    options.forEach(([value], index) => root.children[index].setAttribute("aria-pressed", value === chosen));
+    const segment = ([value, label]) =>
+      button(label, () => onChoose(value), { "data-key": value, "aria-pressed": value === chosen });
+    update(root, options.map(segment));
+    root.hidden = options.length < 2;
   };
   return { root, show };
 }
@@ -47,9 +88,14 @@ function picker(name, onChoose) {
   const select = el("select", { "aria-label": name, onchange: () => onChoose(select.value) });
   const root = el("label.picker", { hidden: "" }, name, select);
   const show = (options, chosen, isWorthShowing = options.length > 1) => {
-    refill(select, options, ([value, label]) => el("option", { value }, label));
-    select.value = chosen;
+    const signature = JSON.stringify([options, chosen]);
     root.hidden = !isWorthShowing;
+    if (signature === select.signature) return; // any change would disturb its open list
+    update(
+      select,
+      options.map(([value, label]) => el("option", { value, "data-key": value }, label)),
+    );
+    Object.assign(select, { value: chosen, signature });
   };
   return { root, show };
 }
@@ -62,18 +108,8 @@ function phaseLabel(phase) {
   return el("span.phase", {}, swatch(phase), phase);
 }
 
-const tooltip = {
-  root: el("div.tooltip", { role: "tooltip", hidden: "" }),
-  // Rows are [label, value].
-  show(event, { title, note, rows = [] }) {
-    const lines = rows.map(([label, value]) => el("div.line", {}, el("span", {}, label), el("b", {}, value)));
-    fill(this.root, el("strong", {}, title), note && el("p.note", {}, note), lines).hidden = false;
-    const { offsetWidth: width, offsetHeight: height } = this.root;
-    const left = event.clientX + width + 28 > innerWidth ? event.clientX - width - 14 : event.clientX + 14;
-    const top = Math.min(event.clientY + 14, innerHeight - height - 8);
-    this.root.style.translate = `${Math.max(4, left)}px ${Math.max(4, top)}px`;
-  },
-  hide() {
-    this.root.hidden = true;
-  },
-};
+// Gives a function that makes a value once for each key, such as what the reader has done in a view.
+function remembered(make) {
+  const states = new Map();
+  return (key) => states.get(key) ?? states.set(key, make(key)).get(key);
+}

@@ -46,3 +46,21 @@ function cycleTitle(cycle) {
     ? `${/\D/.test(cycle.steps) ? "Steps" : "Step"} ${cycle.steps.replaceAll("-", "–")}`
     : "The trace";
 }
+
+function amount(value) {
+  return rounded(value, 3);
+}
+
+function flops(count) {
+  return d3
+    .format(".3~s")(count)
+    .replace(/[a-zA-Z]?$/, " $&FLOP");
+}
+
+function capitalized(text) {
+  return text[0].toUpperCase() + text.slice(1);
+}
+
+function placeInCode({ file, line, function: name }) {
+  return `${file}:${line} in ${name}`;
+}

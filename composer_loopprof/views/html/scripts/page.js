@@ -1,88 +1,153 @@
-// The page as a whole. A card has a `root` and a `show`, which is called again whenever there is news.
+// The page as a whole, in the order of the reader's questions: is it alive, what should I fix, where does
+// the time go, show me.
+//
+// A section has a `root`, and a `show(view)` that is called again whenever there is news. A view is the
+// `page`, the chosen `stream` and `phase`, and a `key` that is the same for as long as it shows one stream
+// of one rank of one run. Sections lead to each other through `go`.
 
 function start() {
   const isServed = !document.getElementById("page");
-  theme.follow(isServed ? window.frameElement?.ownerDocument.body : null);
-  const source = (isServed ? servedSource : embeddedSource)(showPage);
+  const outer = isServed && window.frameElement ? parent : window;
+  theme.follow(outer === window ? null : outer.document.body);
+  address.follow(/^(https?|file):$/.test(outer.location.protocol) ? outer : null);
 
-  const [title, facts, notices, footer] = [el("h1"), el("p.note"), el("div.notices"), el("footer")];
-  const streams = segments("Stream", (name) => showStream(name));
-  const streamBar = el("div.stream-bar", { hidden: "" }, el("span", {}, "Stream"), streams.root);
-  const overview = [findingsCard(), phasesCard()];
-  const flame = flameCard();
-  // The flame graph comes first, because the timeline tells it of the cycle that it opens.
-  const [steps, ranks, tables, timeline] = [
-    stepsCard(),
-    ranksCard(),
-    tablesCard(),
-    timelineCard(source, flame.showCycle),
+  const go = {
+    phase(stream, phase) {
+      address.go({ stream, phase });
+      reveal(tables.root);
+    },
+    row(stream, table, name) {
+      address.go({ stream, phase: "" });
+      tables.showRow(table, name);
+    },
+    step(stream, step) {
+      address.go({ stream }, stream === view.stream.name ? "replaceState" : "pushState");
+      timeline.showStep(step);
+    },
+    section(stream, id) {
+      if (stream) address.go({ stream });
+      reveal(document.getElementById(id));
+    },
+  };
+  const state = stateBanner();
+  const source = (isServed ? servedSource : embeddedSource)({ showPage, showLoading, showState: state.show });
+  const [tables, flame] = [tablesSection(go), flameSection()];
+  const timeline = timelineSection(source, flame.showCycle);
+  const chapters = [
+    chapter(null, [gpuSection()]),
+    chapter("What to fix", [findingsSection(go), notCheckedSection()]),
+    chapter("Where the time goes", [
+      phasesSection(go),
+      lifetimeSection(),
+      stepsSection(go),
+      ranksSection(),
+      collectivesSection(),
+      tables,
+    ]),
+    chapter("Up close", [flame, timeline]),
   ];
-  const details = [steps, ranks, tables, flame, timeline];
-  let [page, chosen, shownKey] = [null, null, null];
-
-  function showPage(news) {
-    page = news;
-    title.textContent = page.title;
-    facts.textContent = runFacts(page);
-    const isEmpty = page.run && !hasSteps(page);
-    fill(
-      notices,
-      [...page.notices, isEmpty && "No step has been timed."]
-        .filter(Boolean)
-        .map((line) => el("p", {}, line)),
-    );
-    fill(
-      footer,
-      footnotes(page, isServed).map((line) => el("p.note", {}, line)),
-    );
-    overview.forEach((part) => part.show(page));
-    showStream(chosen);
-  }
-
-  function showStream(name) {
-    const stream = page.streams.find((other) => other.name === name) ?? page.streams[0];
-    const key = JSON.stringify([page.folder, page.run?.number, page.run?.rank, stream?.name]);
-    chosen = name;
-    streamBar.hidden = page.streams.length < 2;
-    streams.show(
-      page.streams.map((other) => [other.name, other.name]),
-      stream?.name,
-    );
-    details.forEach((part) => part.show(page, stream, key === shownKey));
-    shownKey = key;
-  }
-
-  const roots = (parts) => parts.map((part) => Object.assign(part.root, { hidden: true }));
+  const bar = navigationBar(chapters);
+  const [title, facts, notices, footer] = [el("h1"), el("p.note"), el("div.notices"), el("footer")];
   const logo = el("span.logo", {}, ["data", "forward", "backward", "optimizer"].map(swatch));
-  const themeButton =
-    !isServed && button("◐", () => theme.toggle(), { "aria-label": "Light or dark", title: "Light or dark" });
-  const masthead = el(
-    "header.masthead",
+  const heading = el("div.heading", {}, el("p.brand", {}, logo, "loopprof"), title, facts);
+  const masthead = el("header.masthead", {}, heading, el("div.tools", {}, source.tools));
+  const content = el(
+    "div.content",
     {},
-    el("div", {}, el("p.brand", {}, logo, "loopprof"), title, facts),
-    el("div.tools", {}, source.tools, themeButton),
-  );
-  const main = el(
-    "main",
-    {},
-    masthead,
+    state.root,
     notices,
-    roots(overview),
-    el("div", {}, streamBar, roots(details)),
+    bar.root,
+    chapters.map(({ root }) => root),
     footer,
   );
+  const main = el("main", {}, masthead, content);
+  let view = null;
+
+  // What is on the page is another run's, so it is hidden until the chosen one has come.
+  function showLoading() {
+    main.setAttribute("aria-busy", true);
+    [title.textContent, facts.textContent] = [address.chosen.folder ?? "", "Loading…"];
+  }
+
+  function showPage(page) {
+    const paragraphs = (tag, lines) => lines.filter(Boolean).map((line) => el(tag, {}, line));
+    main.removeAttribute("aria-busy");
+    update(title, page.title);
+    update(facts, runFacts(page));
+    update(
+      notices,
+      paragraphs("p", [...page.notices, page.run && !hasSteps(page) && "No step has been timed."]),
+    );
+    update(footer, paragraphs("p.note", footnotes(page, isServed)));
+    showView(page);
+  }
+
+  function showView(page) {
+    const stream = page.streams.find(({ name }) => name === address.chosen.stream) ?? page.streams[0];
+    const phase = phasesOf(stream).find((name) => name === address.chosen.phase);
+    view = { page, stream, phase, key: JSON.stringify([page.folder, page.identity, stream?.name]) };
+    if (page.folder) outer.document.title = document.title = `${page.folder} · loopprof`;
+    chapters.forEach((part) => part.show(view));
+    bar.show(view);
+  }
+
   document.querySelector(".without-scripts").replaceWith(main, tooltip.root);
-  addEventListener("scroll", () => tooltip.hide(), { passive: true });
+  addEventListener("scroll", () => tooltip.followScroll(), { passive: true, capture: true });
+  address.listeners.push(() => view && showView(view.page));
+  source.start();
+}
+
+function chapter(title, sections) {
+  const roots = sections.map(({ root }) => root);
+  const root = el("article", { tabindex: -1, hidden: "" }, title && el("h2", {}, title), roots);
+  function show(view) {
+    root.hidden = false; // a chart measures itself as it is shown
+    sections.forEach((part) => part.show(view));
+    root.hidden = roots.every(({ hidden }) => hidden);
+  }
+  return { root, title, show };
+}
+
+function navigationBar(chapters) {
+  const links = el("div.chapters");
+  const streams = segments("Stream", (stream) => address.go({ stream }));
+  const phases = picker("Phase", (phase) => address.go({ phase }));
+  const root = el("nav.bar", { "aria-label": "Page", hidden: "" }, links, streams.root, phases.root);
+
+  function show({ page, stream, phase }) {
+    const present = chapters.filter((part) => part.title && !part.root.hidden);
+    root.hidden = !stream;
+    update(
+      links,
+      present.map((part) => link(part.title, () => reveal(part.root))),
+    );
+    streams.show(
+      page.streams.map(({ name }) => [name, name]),
+      stream?.name,
+    );
+    phases.show([["", "All"], ...phasesOf(stream).map((name) => [name, name])], phase ?? "");
+    phases.root.classList.toggle("active", Boolean(phase));
+  }
+  return { root, show };
+}
+
+function phasesOf(stream) {
+  const traced = (stream?.operators ?? []).map((row) => row.phase).filter(Boolean);
+  return [...new Set([...Object.keys(stream?.phases ?? {}), ...traced])];
 }
 
 function hasSteps({ run, streams }) {
   return streams.some((stream) => stream.steps || !run); // a lone trace need not mark its steps
 }
 
-function runFacts({ run, streams }) {
-  if (!run) return streams.length ? `A trace of ${counted(streams[0].steps, "step")}` : "";
+function runFacts({ run, streams: [trace], folder }) {
+  if (!run) {
+    const rank = trace?.ranks.length > 1 && `rank ${trace.rank} of ${integer(trace.ranks.length)} read`;
+    return trace && joined(trace.steps ? counted(trace.steps, "traced step") : "No steps are marked", rank);
+  }
   const { gpu, cpu, cores, torch } = run.machine;
   return joined(
+    folder !== "." && folder,
     moment(run.started),
     run.host,
     gpu ?? (cpu && `${cpu}, ${counted(cores ?? 0, "core")}`),
@@ -104,5 +169,5 @@ function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlist
     !isServed &&
       others.length &&
       `The folder has ${counted(others.length, "other run")}; choose one with --run.`,
-  ].filter(Boolean);
+  ];
 }

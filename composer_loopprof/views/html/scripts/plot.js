@@ -1,52 +1,9 @@
-// What all charts share: a uPlot frame, and one way to zoom and pan.
+// What all charts share: a uPlot frame that follows a zoom, the pointer and the keyboard.
 
 const AXIS_WIDTH = 62;
 const FONT = getComputedStyle(document.body).fontFamily;
-const ZOOM_HELP = "Drag to zoom, or Ctrl+scroll. Shift+scroll pans. Double-click shows all.";
-
-// The visible part of an axis that runs from 0 to `length`. Several charts may share one.
-function zoomable(narrowest) {
-  const zoom = {
-    min: 0,
-    max: 1,
-    length: 1,
-    listeners: [],
-    isWhole: () => zoom.min === 0 && zoom.max === zoom.length,
-    set(min, max) {
-      const width = Math.min(zoom.length, Math.max(narrowest, max - min));
-      zoom.min = Math.max(0, Math.min(zoom.length - width, (min + max - width) / 2));
-      zoom.max = width === zoom.length ? width : zoom.min + width;
-      reset.disabled = zoom.isWhole();
-      zoom.listeners.forEach((listener) => listener());
-    },
-    // As a live run grows, a view of all of it grows too.
-    resize(length, keepsView) {
-      const view = keepsView && !zoom.isWhole() ? [zoom.min, zoom.max] : [0, length];
-      zoom.length = length;
-      zoom.set(...view);
-    },
-    scale(factor, around = (zoom.min + zoom.max) / 2) {
-      zoom.set(around - (around - zoom.min) * factor, around + (zoom.max - around) * factor);
-    },
-    pan(share) {
-      const distance = share * (zoom.max - zoom.min);
-      zoom.set(zoom.min + distance, zoom.max + distance);
-    },
-    reset: () => zoom.set(0, zoom.length),
-  };
-  const reset = button("Show all", zoom.reset);
-  const move = (sign, name, action) => button(sign, action, { "aria-label": name, title: name });
-  zoom.controls = el(
-    "div.segments",
-    { role: "group", "aria-label": "Zoom", title: ZOOM_HELP },
-    move("‹", "Pan left", () => zoom.pan(-0.4)),
-    move("›", "Pan right", () => zoom.pan(0.4)),
-    move("−", "Zoom out", () => zoom.scale(2)),
-    move("+", "Zoom in", () => zoom.scale(0.5)),
-    reset,
-  );
-  return zoom;
-}
+const DOUBLE_CLICK_MS = 280;
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 function axis(options) {
   const line = { stroke: () => colour("grid"), width: 1 };
@@ -75,10 +32,12 @@ function stepAxis(first, numberAt) {
 }
 
 // `content(width)` gives {height, top, data?, label} for the visible range, and `draw` paints in CSS pixels.
-// `describe(x, y)` gives the tooltip of a point.
-function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, sync }) {
-  const root = el("div.plot");
-  let [top, pressedAt, hasContent] = [1, 0, false];
+// `describe(x, y)` gives the tooltip of a point. `walk(box, right, down)` gives the box {from, to, low, high}
+// that an arrow key leads to, or the first one for a null box.
+function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, walk, sync }) {
+  const root = el("div.plot", { role: walk ? "application" : "img", tabindex: walk && 0 });
+  const ring = el("div.ring", { hidden: "" });
+  let [top, pressedAt, hasContent, box, boxKey, clickTimer] = [1, 0, false, null, null, 0];
   const frame = new uPlot(
     {
       width: 600,
@@ -140,6 +99,39 @@ function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, syn
       );
     });
     root.setAttribute("aria-label", shown.label);
+    if (boxKey !== zoom.key) [box, boxKey] = [null, zoom.key];
+    placeRing();
+  }
+
+  const visiblePart = () => [Math.max(box.from, zoom.min), Math.min(box.to, zoom.max)];
+  const middle = () => [d3.mean(visiblePart()), (box.low + Math.min(box.high, top)) / 2];
+
+  function placeRing() {
+    ring.hidden = !box || box.to < zoom.min || box.from > zoom.max;
+    if (ring.hidden) return;
+    const [left, right] = visiblePart().map(d3.scaleLinear([zoom.min, zoom.max], [0, 100]));
+    const [low, high] = [box.low, box.high].map((y) => 100 * Math.min(1, y / top));
+    ring.style.inset = `${100 - high}% ${100 - right}% ${low}% ${left}%`;
+  }
+
+  function moveRing(right, down) {
+    box = walk(box, right, down);
+    placeRing();
+    if (ring.hidden) return;
+    ring.scrollIntoView({ block: "nearest" });
+    const description = describe(...middle());
+    description ? tooltip.showAt(ring, description) : tooltip.hide();
+  }
+
+  function onKey(event) {
+    const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if (event.key in ARROWS) moveRing(...ARROWS[event.key]);
+    else if (event.key === "Enter" && box) onClick?.(...middle());
+    else if (event.key === "0") zoom.reset();
+    else if (factor) zoom.scale(factor, box ? middle()[0] : undefined);
+    else return;
+    event.preventDefault();
   }
 
   function pointOf(event) {
@@ -149,12 +141,17 @@ function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, syn
 
   const listen = frame.over.addEventListener.bind(frame.over);
   listen("mousemove", (event) => {
-    const description = !event.buttons && describe(...pointOf(event));
+    const description = !event.buttons && describe?.(...pointOf(event));
     description ? tooltip.show(event, description) : tooltip.hide();
   });
   listen("mouseleave", () => tooltip.hide());
   listen("mousedown", (event) => (pressedAt = event.clientX));
-  listen("click", (event) => Math.abs(event.clientX - pressedAt) < 4 && onClick?.(...pointOf(event)));
+  listen("click", (event) => {
+    clearTimeout(clickTimer);
+    // It may be the start of a double click, and must not lead away from under the pointer.
+    if (onClick && event.detail < 2 && Math.abs(event.clientX - pressedAt) < 4)
+      clickTimer = setTimeout(onClick, DOUBLE_CLICK_MS, ...pointOf(event));
+  });
   listen("wheel", (event) => {
     const sideways = event.shiftKey
       ? event.deltaX || event.deltaY
@@ -165,7 +162,10 @@ function plot({ zoom, axes, series = [{}], content, draw, describe, onClick, syn
     else return;
     event.preventDefault();
   });
-  root.setAttribute("role", "img");
+  frame.over.append(ring);
+  root.addEventListener("keydown", onKey);
+  root.addEventListener("focus", () => root.matches(":focus-visible") && moveRing(0, 0));
+  root.addEventListener("blur", () => tooltip.hide());
   new ResizeObserver(() => root.clientWidth !== frame.width && requestAnimationFrame(refresh)).observe(root);
   zoom.listeners.push(refresh);
   theme.listeners.push(refresh);

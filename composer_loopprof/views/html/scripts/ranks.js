@@ -1,7 +1,7 @@
 // The heat map of ranks by steps: who kept the others waiting, and when.
 
-function ranksCard() {
-  const { root, note, tools, body } = card("ranks", "Ranks");
+function ranksSection() {
+  const { root, note, tools, body } = section("ranks", "Ranks");
   const zoom = zoomable(4);
   const legend = el("div.heat-legend");
   let map = null;
@@ -42,6 +42,15 @@ function ranksCard() {
     };
   }
 
+  function walk(box, right, down) {
+    const within = (value, count) => Math.max(0, Math.min(count - 1, value));
+    const cell = within((box?.cell ?? Math.floor(zoom.min / map.size)) + right, map.step.length);
+    const low = within((box?.low ?? map.rows.length - 1) - down, map.rows.length);
+    const [from, to] = [cell * map.size, Math.min(map.count, (cell + 1) * map.size)];
+    zoom.reveal(from, to);
+    return { cell, from, to, low, high: low + 1 };
+  }
+
   const rankAxis = axis({
     size: AXIS_WIDTH,
     grid: { show: false },
@@ -53,11 +62,11 @@ function ranksCard() {
     () => (isConsecutive() ? map.step[0] : null),
     (x) => map?.step[Math.floor(x / map.size)] ?? 0,
   );
-  const chart = plot({ zoom, axes: [steps, rankAxis], content, draw, describe });
+  const chart = plot({ zoom, axes: [steps, rankAxis], content, draw, describe, walk });
   fill(tools, zoom.controls);
   fill(body, legend, chart.root, el("p.note.axis-name", {}, "step"));
 
-  function show(_, stream, isSameStream) {
+  function show({ stream, key }) {
     root.hidden = !stream?.heat_map;
     if (root.hidden) return;
     map = stream.heat_map;
@@ -74,7 +83,7 @@ function ranksCard() {
       el("ul.legend", {}, el("li.note", {}, "Latest on average"), latest),
       el("span.note.scale", {}, "on time", el("i"), `${duration(map.full_colour_s)} late or more`),
     );
-    zoom.resize(map.count, isSameStream);
+    zoom.resize(map.count, key);
   }
   return { root, show };
 }

@@ -1,4 +1,5 @@
 // Where the data comes from: parts of this file, or the routes of the TensorBoard tab. All are gzipped JSON.
+// A source tells `screen` of each new page and state.
 
 const POLL_EVERY_MS = 2000;
 
@@ -6,100 +7,111 @@ function unpack(blob) {
   return new Response(blob.stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-function embeddedSource(onPage) {
+function embeddedSource(screen) {
   const part = (name) => {
     const text = atob(document.getElementById(name).textContent);
     const bytes = new Uint8Array(text.length);
     for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
     return new Blob([bytes], { type: "application/gzip" });
   };
-  unpack(part("page")).then(onPage);
   return {
-    tools: [],
+    tools: button("◐", () => theme.toggle(), { "aria-label": "Light or dark", title: "Light or dark" }),
+    async start() {
+      const page = await unpack(part("page"));
+      const note = page.made && `As it was on ${moment(page.made)}, when this file was made.`;
+      screen.showState(page.state && { ...page.state, note });
+      screen.showPage(page);
+    },
     drawing: (cycle) => unpack(part(`cycle-${cycle.id}`)),
     hasTrace: (cycle) => Boolean(document.getElementById(`trace-${cycle.id}`)),
     traceUrl: (cycle) => URL.createObjectURL(part(`trace-${cycle.id}`)),
   };
 }
 
-function servedSource(onPage) {
-  let [choice, version, timer, turn] = [{}, "", 0, 0];
-  const status = el("span.status", { role: "status" });
-  const folders = picker("Folder", (folder) => choose({ folder }));
-  const runs = picker("Run", (run) => choose({ folder: choice.folder, run }));
-  const ranks = picker("Rank", (rank) => choose({ ...choice, rank }));
-  const url = (route, query) => `${route}?${new URLSearchParams({ ...choice, ...query })}`;
+function servedSource(screen) {
+  const pickers = runPickers();
+  let [query, version, timer, turn, heard] = [null, "", 0, 0, null];
 
-  async function get(route, query) {
-    const reply = await fetch(url(route, query));
+  async function get(route, more = {}) {
+    const reply = await fetch(`${route}?${query}&${new URLSearchParams(more)}`);
     if (!reply.ok) throw new Error(`TensorBoard answered ${reply.status}.`);
     return reply;
   }
 
-  function choose(chosen) {
-    [choice, version] = [chosen, ""];
-    tell("Loading");
+  function followAddress() {
+    const { folder = "", started = "", rank = "" } = address.chosen;
+    const wanted = String(new URLSearchParams({ folder, started, rank }));
+    if (wanted === query) return;
+    [query, version] = [wanted, ""];
+    pickers.show();
+    screen.showLoading();
     poll();
   }
 
-  function tell(text) {
-    status.textContent = status.dataset.state = text;
-  }
-
-  function show(page) {
-    version = page.version;
-    if (page.run) {
-      const all = d3.sort([page.run, ...page.other_runs], (run) => -run.number);
-      const named = all.map((run) => [run.number, `${run.number}: ${run.name}, ${moment(run.started)}`]);
-      runs.show([["", "Newest"], ...named], choice.run ?? "", all.length > 1);
-      ranks.show(
-        page.run.ranks.map((rank) => [rank, String(rank)]),
-        page.run.rank,
-      );
-    } else {
-      [runs, ranks].forEach((control) => control.show([]));
-    }
-    onPage({ ...page, folder: choice.folder });
-  }
-
-  async function fetchNews(isCurrent) {
-    const names = await (await get("folders")).json();
-    if (!isCurrent()) return null;
-    if (!names.includes(choice.folder)) [choice, version] = [{ folder: names[0] }, ""];
-    folders.show(
-      names.map((name) => [name, name]),
-      choice.folder,
-    );
-    if (!names.length)
-      return emptyPage("No run yet", "The log folder holds no run record. This page waits for one.");
+  async function fetchNews() {
+    const folders = await (await get("folders")).json();
+    if (!folders.includes(address.chosen.folder)) return { folders };
     const reply = await get("page", { unless: version });
-    return reply.status === 204 ? null : unpack(await reply.blob());
+    const page = reply.status === 204 ? null : await unpack(await reply.blob());
+    return { folders, page, state: await unpack(await (await get("state")).blob()) };
+  }
+
+  function showNews({ folders, page, state }) {
+    const { folder } = address.chosen;
+    heard = new Date();
+    pickers.show({ folders, ...page?.choices });
+    if (!folder && folders.length) return address.go({ folder: folders[0] }, "replaceState");
+    if (!folder) return showNothing("The log folder holds no run yet. This page waits for one.");
+    if (!folders.includes(folder)) return showNothing(`The log folder has no run folder ${folder} now.`);
+    screen.showState(state);
+    if (!page) return;
+    version = page.version;
+    screen.showPage({ ...page, folder, title: page.run ? page.title : folder });
+  }
+
+  function showNothing(notice) {
+    version = "";
+    screen.showState(null);
+    screen.showPage(emptyPage(address.chosen.folder, notice));
+  }
+
+  function showSilence() {
+    if (!version) return showNothing("TensorBoard does not answer. This page keeps trying.");
+    const sentence = `TensorBoard does not answer. This page is as it was on ${moment(heard)}.`;
+    screen.showState({ name: "unknown", groups: [{ sentence, stack: [] }] });
   }
 
   async function poll() {
     clearTimeout(timer);
-    const [began, mine] = [performance.now(), ++turn];
-    // TensorBoard keeps the frame of a tab that is not shown, with no width.
-    if (!version || (!document.hidden && innerWidth)) {
-      const isCurrent = () => mine === turn;
-      const news = await fetchNews(isCurrent).catch((error) => error);
-      if (!isCurrent()) return;
-      tell(news instanceof Error ? "No answer" : news && version ? "Live" : "Up to date");
-      if (news && !(news instanceof Error)) show(news);
-    }
-    // A long run takes a while to read; the server should not be kept at it.
-    timer = setTimeout(poll, Math.max(POLL_EVERY_MS, 4 * (performance.now() - began)));
+    const [began, mine, isFirst] = [performance.now(), ++turn, !heard];
+    const news = isInView() && (await fetchNews().catch((error) => error));
+    if (mine !== turn) return;
+    // A long run takes a while to read; the server should not be kept at it. Its first answer is slow anyway.
+    const busy = isFirst ? 0 : performance.now() - began;
+    timer = setTimeout(poll, Math.max(POLL_EVERY_MS, 4 * busy));
+    if (news instanceof Error) showSilence();
+    else if (news) showNews(news);
   }
 
-  choose({});
   return {
-    tools: [folders.root, runs.root, ranks.root, status],
+    tools: pickers.roots,
+    start() {
+      address.listeners.push(followAddress);
+      followAddress();
+    },
     drawing: async (cycle) => unpack(await (await get("cycle", { id: cycle.id })).blob()),
     hasTrace: () => true,
-    traceUrl: (cycle) => url("trace", { id: cycle.id }),
+    traceUrl: (cycle) => `trace?${query}&id=${cycle.id}`,
   };
 }
 
-function emptyPage(title, notice) {
-  return { title, notices: [notice], streams: [], findings: [], cycles: [], other_runs: [], phases: [] };
+// TensorBoard keeps the frame of a tab that is not shown.
+function isInView() {
+  const frame = window.frameElement ?? document.body;
+  return !document.hidden && frame.offsetHeight > 0 && getComputedStyle(frame).visibility === "visible";
+}
+
+function emptyPage(folder, notice) {
+  const lists = { streams: [], findings: [], not_checked: [], cycles: [], other_runs: [] };
+  return { ...lists, folder, title: folder ?? "No run yet", notices: [notice] };
 }

@@ -1,6 +1,7 @@
 // Drawing a timeline: tracks of rows of [start, length, label], in microseconds.
 
 const SPAN_HEIGHT = 20;
+const FEWEST_LINES = 6;
 // Browsers refuse a taller canvas.
 const TALLEST_TIMELINE = 8000;
 const SPAN_KINDS = {
@@ -8,76 +9,87 @@ const SPAN_KINDS = {
   gc: "garbage collection",
   gap: "between events",
   user_annotation: "annotation",
+  gpu_annotation: "annotation: no work of the GPU's",
 };
+const GPU_LEGEND = [
+  ["kernel", "kernel"],
+  ["collective", "collective"],
+  ["copy", "copy"],
+  ["gpu_annotation", "annotation"],
+];
 
-function spanChart(zoom) {
-  let [timeline, lines, lineHeight] = [null, [], SPAN_HEIGHT];
+function spanChart(zoom, onSelect) {
+  let [timeline, lines, lineHeight, shownKey] = [null, [], SPAN_HEIGHT, null];
   const firstEndingAfter = d3.bisector(([start, length]) => start + length).left;
+  const lineCount = () => Math.max(lines.length, FEWEST_LINES);
 
   function content() {
     const label = `${duration((zoom.max - zoom.min) / 1e6)} of ${duration(zoom.length / 1e6)}`;
-    return { height: Math.max(lines.length, 6) * lineHeight + 32, top: Math.max(lines.length, 6), label };
+    return { height: lineCount() * lineHeight + 6, top: lineCount(), label };
   }
 
-  function draw(ctx, { x, height, width }) {
-    const colours = new Map();
-    const colourOf = (label) => {
-      const [, kind, phase] = timeline.labels[label];
-      if (!colours.has(kind + phase)) colours.set(kind + phase, spanColour(kind, phase));
-      return colours.get(kind + phase);
-    };
-    const [ink, muted] = [colour("on-phase"), colour("muted")];
-    const pitch = height / Math.max(lines.length, 6);
+  function draw(ctx, view) {
+    const pitch = view.height / lineCount();
+    const colourOf = remembered((label) => spanColour(...timeline.labels[label].slice(1)));
+    const inks = Object.fromEntries(["on-phase", "muted"].map((name) => [name, colour(name)]));
     lines.forEach((line, index) => {
-      const [top, middle] = [Math.round(index * pitch), (index + 0.5) * pitch];
-      if (line.title) {
-        ctx.fillStyle = muted;
-        return ctx.fillText(line.title, 2, middle + 1);
-      }
-      let painted = -1;
-      for (let at = firstEndingAfter(line, zoom.min); at < line.length && line[at][0] <= zoom.max; at++) {
-        const [start, length, label] = line[at];
-        const [left, right] = [Math.max(0, x(start)), Math.min(width, x(start + length))];
-        if (right <= painted) continue; // many spans share a pixel
-        const room = right - left;
-        painted = Math.max(right, left + 0.6);
-        ctx.fillStyle = colourOf(label);
-        ctx.fillRect(left, top, room > 3 ? room - 1 : painted - left, Math.round(pitch) - 1);
-        if (room > 30 && pitch > 12) {
-          ctx.fillStyle = ink;
-          ctx.fillText(
-            fitted(ctx, timeline.labels[label][0], duration(length / 1e6), room - 9),
-            left + 4,
-            middle,
-          );
-        }
-      }
+      const band = { top: Math.round(index * pitch), height: Math.round(pitch) - 1, colourOf, inks };
+      ctx.fillStyle = inks.muted;
+      if (line.title) ctx.fillText(line.title, 2, band.top + pitch / 2 + 1);
+      else drawLine(ctx, view, line, band);
     });
+  }
+
+  function drawLine(ctx, { x, width }, line, { top, height, colourOf, inks }) {
+    // A pixel that thin spans share is as strong as they fill it, so that an idle GPU looks idle.
+    const pixels = new Map();
+    for (let at = firstEndingAfter(line, zoom.min); at < line.length && line[at][0] <= zoom.max; at++) {
+      const [start, length, label] = line[at];
+      const [left, right] = [Math.max(0, x(start)), Math.min(width, x(start + length))];
+      const [room, [name, kind]] = [right - left, timeline.labels[label]];
+      if (room < 1) {
+        const pixel = Math.floor(left);
+        pixels.set(pixel, { label, filled: room + (pixels.get(pixel)?.filled ?? 0) });
+        continue;
+      }
+      const isHollow = kind === "gpu_annotation";
+      ctx.fillStyle = ctx.strokeStyle = colourOf(label);
+      if (isHollow) ctx.strokeRect(left + 0.5, top + 0.5, room - 1, height - 1);
+      else ctx.fillRect(left, top, room > 3 ? room - 1 : room, height);
+      if (room > 30 && height > 11) {
+        ctx.fillStyle = inks[isHollow ? "muted" : "on-phase"];
+        ctx.fillText(fitted(ctx, name, duration(length / 1e6), room - 9), left + 4, top + (height + 1) / 2);
+      }
+    }
+    for (const [pixel, { label, filled }] of pixels) {
+      Object.assign(ctx, { fillStyle: colourOf(label), globalAlpha: Math.min(1, 0.3 + 0.7 * filled) });
+      ctx.fillRect(pixel, top, 1, height);
+    }
+    ctx.globalAlpha = 1;
   }
 
   function fitted(ctx, name, time, room) {
     const width = (text) => ctx.measureText(text).width;
-    if (width(`${name}  ${time}`) <= room) return `${name}  ${time}`;
-    return width(name) <= room
-      ? name
-      : `${name.slice(0, Math.max(1, Math.floor((name.length * room) / width(name)) - 2))}…`;
+    const start = name.slice(0, room / 3); // measuring all of a kernel's name is slow
+    if (width(`${start}  ${time}`) <= room) return `${start}  ${time}`;
+    return width(start) <= room
+      ? start
+      : `${start.slice(0, Math.max(1, Math.floor((start.length * room) / width(start)) - 2))}…`;
   }
 
   function spanAt(time, y) {
-    const line = lines[Math.floor(Math.max(lines.length, 6) - y)];
+    const line = lines[Math.floor(lineCount() - y)];
     if (!Array.isArray(line)) return null;
-    const slack = (zoom.max - zoom.min) / 600; // a span thinner than a pixel can be pointed at too
+    const slack = (zoom.max - zoom.min) / 200; // a span thinner than a finger can be pointed at too
     const near = [time, time - slack].map((from) => line[firstEndingAfter(line, from)]);
     return near.find((span, index) => span && span[0] <= time + index * slack);
   }
 
-  function describe(time, y) {
-    const span = spanAt(time, y);
-    if (!span) return null;
-    const [name, kind, phase] = timeline.labels[span[2]];
+  function describeSpan([start, length, label]) {
+    const [name, kind, phase] = timeline.labels[label];
     const rows = [
-      ["takes", duration(span[1] / 1e6)],
-      ["starts at", duration(span[0] / 1e6, 5)],
+      ["takes", duration(length / 1e6)],
+      ["starts at", duration(start / 1e6, 5)],
     ];
     return {
       title: name,
@@ -86,23 +98,80 @@ function spanChart(zoom) {
     };
   }
 
-  function onClick(time, y) {
-    const span = spanAt(time, y);
-    if (span) zoom.set(span[0] - span[1] / 20, span[0] + span[1] * 1.05);
+  function zoomTo([start, length]) {
+    zoom.set(start - length / 20, start + length * 1.05);
   }
 
-  const values = (_, ticks) => ticks.map((tick) => duration(tick / 1e6, 9));
-  const axes = [
-    axis({ side: 0, size: 28, space: 100, values }),
-    axis({ size: 10, values: () => [], grid: { show: false }, ticks: { show: false } }),
-  ];
-  const { root } = plot({ zoom, axes, content, draw, describe, onClick });
+  function onClick(time, y) {
+    const span = spanAt(time, y);
+    onSelect(span && describeSpan(span));
+    if (span) zoomTo(span);
+  }
 
-  function show(shown) {
+  // Sideways to the next span of the line, or up and down to the nearest of the next line.
+  function walk(from, right, down) {
+    const filled = d3.range(lines.length).filter((index) => lines[index].length);
+    const index = filled[from ? filled.indexOf(from.index) + down : 0] ?? from?.index;
+    const line = lines[index];
+    if (!line) return null;
+    const near =
+      from && !down ? from.at + right : firstEndingAfter(line, Math.max(zoom.min, from?.from ?? 0));
+    const at = Math.max(0, Math.min(line.length - 1, near));
+    const [start, length] = line[at];
+    zoom.reveal(start, start + length);
+    return {
+      index,
+      at,
+      from: start,
+      to: start + length,
+      low: lineCount() - index - 1,
+      high: lineCount() - index,
+    };
+  }
+
+  const describe = (time, y) => (spanAt(time, y) ? describeSpan(spanAt(time, y)) : null);
+  const margin = () => axis({ size: 10, values: () => [], grid: { show: false }, ticks: { show: false } });
+  const values = (_, ticks) => ticks.map((tick) => duration(tick / 1e6, 9));
+  const grid = axis({ side: 0, size: 0, space: 100, values: () => [], ticks: { show: false } });
+  const spans = plot({ zoom, axes: [grid, margin()], content, draw, describe, onClick, walk });
+  // The axis is a chart of its own, so that it stays while the spans scroll.
+  const ruler = plot({
+    zoom,
+    axes: [axis({ side: 0, size: 26, space: 100, values }), margin()],
+    content: () => ({ height: 28, label: "Time axis" }),
+  });
+  ruler.root.className = "ruler";
+  const [legend, viewer] = [el("ul.legend"), el("div.viewer", {}, spans.root)];
+  const root = el("div", {}, legend, ruler.root, viewer);
+
+  function showLegend() {
+    const kinds = new Set(timeline.labels.map(([, kind]) => kind));
+    const hasPhases = timeline.labels.some(([, kind, phase]) => kind === "kernel" && phase);
+    const entry = ([kind, name]) =>
+      el(
+        "li",
+        {},
+        el(`i.swatch.${kind}`),
+        kind === "kernel" && hasPhases ? "kernel, in its phase's colour" : name,
+      );
+    update(legend, GPU_LEGEND.filter(([kind]) => kinds.has(kind)).map(entry));
+  }
+
+  function show(shown, key) {
     timeline = shown;
     lines = timeline.tracks.flatMap((track) => [{ title: track.name }, ...track.rows]);
     lineHeight = Math.min(SPAN_HEIGHT, TALLEST_TIMELINE / lines.length);
-    zoom.resize(timeline.length || 1, false);
+    showLegend();
+    if (key !== shownKey) [viewer.scrollTop, shownKey] = [0, key];
+    zoom.resize(timeline.length || 1, key);
   }
-  return { root, show };
+
+  function zoomToSpan(name) {
+    const span = lines
+      .filter(Array.isArray)
+      .flat()
+      .find(([, , label]) => timeline.labels[label][0] === name);
+    if (span) zoomTo(span);
+  }
+  return { root, show, zoomToSpan };
 }

@@ -4,13 +4,14 @@ const NARROWEST_BAR = 3;
 // A step this many times as long as most is cut off and labelled, or it would flatten the others.
 const OUTLIER = 4;
 
-function stepsCard() {
-  const { root, note, tools, body } = card("steps", "Step time");
+function stepsSection(go) {
+  const { root, note, tools, body } = section("steps", "Step time");
   const zoom = zoomable(4);
   const legend = el("ul.legend");
   const counters = counterCharts(zoom);
   const fit = button("Full height", () => setFullHeight(!isFullHeight), { "aria-pressed": false });
-  let [series, heights, bars, stepsPerBar, isFullHeight] = [null, [], [], 1, false];
+  let [stream, series, heights, bars, stepsPerBar, isFullHeight] = [null, null, [], [], 1, false];
+  const barAt = (x) => bars.find(({ from, to }) => from <= x && x < to);
 
   function setFullHeight(value) {
     fit.setAttribute("aria-pressed", (isFullHeight = value));
@@ -47,6 +48,8 @@ function stepsCard() {
       zoom.isWhole() ? `All ${counted(count, "step")}` : `${integer(visible)} of ${counted(count, "step")}`,
       stepsPerBar > 1 && `a bar is the slowest of ${integer(stepsPerBar)}`,
       `slowest in view: step ${integer(series.step[slowest])}, ${duration(tallest / 1e6)}`,
+      stream.on_device && "the GPU's times",
+      "click a bar for its timeline",
     );
     fill(
       legend,
@@ -135,7 +138,7 @@ function stepsCard() {
   }
 
   function describe(x) {
-    const bar = bars.find(({ from, to }) => from <= x && x < to);
+    const bar = barAt(x);
     if (!bar) return null;
     const { entry, from, to } = bar;
     const phases = Object.entries(series.phases).filter(([, times]) => times[entry]);
@@ -150,6 +153,30 @@ function stepsCard() {
     };
   }
 
+  // The page has only the phases of most steps, so their timeline is those, end to end.
+  function onClick(x) {
+    const entry = barAt(x)?.entry;
+    if (entry == null) return;
+    const [step, epoch, length] = [series.step[entry], series.epoch[entry], heights[entry]];
+    const phases = Object.entries(series.phases).filter(([, times]) => times[entry]);
+    const ends = d3.cumsum(phases, ([, times]) => times[entry]);
+    const row = phases.map(([, times], index) => [ends[index] - times[entry], times[entry], index]);
+    const name = `${stream.on_device ? "GPU, " : ""}phases added up, as the page does not have this step's spans`;
+    const timeline = {
+      length,
+      labels: phases.map(([phase]) => [phase, "phase", phase]),
+      tracks: [{ name, rows: [row] }],
+    };
+    go.step(stream.name, { step, epoch, seconds: length / 1e6, timeline });
+  }
+
+  function walk(box, right) {
+    const next = !box ? Math.floor(zoom.min) : right > 0 ? box.to : box.from + right;
+    const x = Math.max(0, Math.min(series.count - 1, next));
+    zoom.reveal(x, x + 1);
+    return { ...barAt(x), low: 0, high: Infinity };
+  }
+
   const chart = plot({
     zoom,
     axes: [
@@ -162,19 +189,22 @@ function stepsCard() {
     content,
     draw,
     describe,
+    onClick,
+    walk,
     sync: "steps",
   });
   fill(tools, fit, zoom.controls);
   fill(body, legend, chart.root, el("p.note.axis-name", {}, "step"), counters.root);
 
-  function show(_, stream, isSameStream) {
+  function show(view) {
+    stream = view.stream;
     root.hidden = !stream?.series;
     if (root.hidden) return;
     series = stream.series;
     const phases = Object.values(series.phases);
     heights = series.step.map((_, entry) => d3.sum(phases, (times) => times[entry]));
     counters.show(stream.counters);
-    zoom.resize(series.count, isSameStream);
+    zoom.resize(series.count, view.key);
   }
   return { root, show };
 }

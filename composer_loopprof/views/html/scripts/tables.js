@@ -1,157 +1,246 @@
-// Sortable tables of a stream's phases, callbacks, markers, operators and kernels.
+// A stream's tables: what each holds, and the section that shows one of them at a time.
 
-const FIRST_ROWS = 12;
-
-// A column sorts by `value`, and shows `cell` of it.
-function tablesOf(stream) {
-  const name = (title) => ({ title, value: (row) => row.name, isText: true, isName: true });
-  const time = (title, key) => ({ title, value: (row) => row[key], cell: (seconds) => duration(seconds) });
-  const phase = { title: "Phase", value: (row) => row.phase, cell: phaseLabel, isText: true };
-  const calls = {
+const COLUMNS = {
+  name: (title, value = (row) => row.name) => ({ title, value, isText: true, isName: true }),
+  text: (title, key) => ({ title, value: (row) => row[key], isText: true }),
+  time: (title, key) => ({ title, value: (row) => row[key], cell: (seconds) => duration(seconds) }),
+  count: (title, key) => ({ title, value: (row) => row[key], cell: integer }),
+  main: (title, key) => ({ ...COLUMNS.time(title, key), isDefault: true }),
+  phase: { title: "Phase", value: (row) => row.phase, cell: phaseLabel, isText: true },
+  calls: {
     title: "Calls",
     value: (row) => row.count,
     cell: (count) => (count ? integer(count) : "not triggered"),
-  };
-  const total = { ...time("Total", "total_s"), isDefault: true };
-  const share = { title: "Share", value: (row) => row.total_s / stream.wall_s, cell: shareBar };
-  const spread = [
-    time("Mean", "mean_s"),
-    time("Median", "p50_s"),
-    time("p95", "p95_s"),
-    time("p99", "p99_s"),
-    time("Max", "max_s"),
-    { title: "At step", value: (row) => row.max_step, cell: integer },
-  ];
-  const timed = [total, share, calls, ...spread];
-  const traced = [phase, { ...time("Self time", "self_s"), isDefault: true }, calls];
-  traced.push({ ...time("Mean"), value: (row) => row.self_s / row.count });
-  // On a GPU, phases and callbacks come with its times, and the host's total is beside them.
-  const host = stream.on_device ? [time("On host", "host_s")] : [];
-  const [paced, hostOnly] = stream.on_device ? ["GPU time", "Host time"] : ["Time", "Time"];
-  const phases = Object.entries(stream.phases ?? {}).map(([phase, row]) => ({ ...row, phase }));
-  const event = { title: "Event", value: (row) => row.event, isText: true };
-  const rest = [...(stream.between_events ?? []), stream.garbage_collection].filter(Boolean);
-  return [
-    ["Callbacks", stream.callbacks, [name("Callback"), event, ...timed, ...host], `${paced} of each call`],
-    [
-      "Markers",
-      stream.markers,
-      [name("Marker"), ...timed],
-      `${hostOnly} of each call. It also counts in the phase around the marker`,
-    ],
-    ["Operators", stream.operators, [name("Operator"), ...traced], "The largest, in traced steps only"],
-    ["Kernels", stream.kernels, [name("Kernel"), ...traced], gpuSummary(stream.gpu)],
-    ["Phases", phases, [phase, total, share, ...spread, ...host], `${paced} in each step`],
-    [
-      "Other",
-      rest,
-      [name("Where"), ...timed],
-      "The trainer's own time between events, and garbage collection",
-    ],
-  ]
-    .filter(([, rows]) => rows?.length)
-    .map(([title, rows, columns, note]) => {
-      const isFilled = (column) => column !== phase || rows.some((row) => row.phase); // torch's own traces have none
-      return { title, rows, columns: columns.filter(isFilled), note };
-    });
-}
-
-function gpuSummary(gpu) {
-  if (!gpu) return "";
-  const whole = gpu.busy_s + gpu.copy_s + gpu.idle_s;
-  return joined(
-    `In traced steps the GPU was busy ${percent(gpu.busy_s / whole)}, copying ${percent(gpu.copy_s / whole)}, idle ${percent(gpu.idle_s / whole)}`,
-    gpu.communication_kernels &&
-      `${duration(gpu.exposed_communication_s)} of communication is not hidden by compute`,
-  );
-}
+  },
+  share: (value) => ({ title: "Share", value, cell: shareBar }),
+  // The step's number opens its timeline.
+  step: (title, key, openStep) => ({
+    title,
+    value: (row) => row[key],
+    cell: (step, row) =>
+      row.timeline == null ? integer(step) : link(integer(step), () => openStep(row.timeline)),
+  }),
+};
 
 function shareBar(share, row) {
   const style = `width: ${Math.min(100, 100 * share)}%; background: var(--${row.phase ?? "profiler"})`;
   return el("span.share", {}, percent(share), el("span.track", {}, el("i", { style })));
 }
 
-function tablesCard() {
-  const { root, note, tools, body } = card("tables", "Where the time goes");
-  const tabs = segments("Table", (title) => change(() => (chosen = title)));
-  const orders = new Map();
-  let [tables, chosen, showsAll] = [[], "", false];
-  fill(tools, tabs.root);
-
-  function change(action) {
-    action();
-    render();
-  }
-
-  function render() {
-    const { title, rows, columns, note: text } = tables.find((table) => table.title === chosen) ?? tables[0];
-    const order = orders.get(title);
-    const key =
-      columns.find((column) => column.title === order?.by) ?? columns.find((column) => column.isDefault);
-    const isAscending = order?.isAscending ?? false;
-    const compare = key.isText ? (a, b) => a.localeCompare(b) : (a, b) => a - b;
-    const [known, unknown] = [true, false].map((has) =>
-      rows.filter((row) => (key.value(row) != null) === has),
-    );
-    const sorted = [
-      ...known.sort((a, b) => compare(key.value(a), key.value(b)) * (isAscending ? 1 : -1)),
-      ...unknown,
-    ];
-
-    const heading = (column, index) => {
-      const sort = () => {
-        change(() =>
-          orders.set(title, {
-            by: column.title,
-            isAscending: column === key ? !isAscending : Boolean(column.isText),
-          }),
-        );
-        body.querySelectorAll("th button")[index].focus({ preventScroll: true });
-      };
-      const direction = column === key ? (isAscending ? "ascending" : "descending") : "none";
-      return el(
-        column.isText ? "th.text" : "th",
-        { scope: "col", "aria-sort": direction },
-        button(column.title, sort),
+// The tables that have rows in the chosen phase. A table that `spans` phases is not filtered by row.
+function tablesOf({ stream, phase }, openStep) {
+  const [kernels, operators] = tracedTables(stream);
+  return [kernels, linesTable(stream), modulesTable(stream), operators, ...timedTables(stream, openStep)]
+    .filter((table) => !phase || !table.spans || table.spans.includes(phase))
+    .map((table) => {
+      const key = (row) => row.key ?? joined(row.name, row.event, row.phase, row.process);
+      const rows = table.rows.filter((row) => !phase || table.spans || row.phase === phase);
+      // A trace that torch alone wrote has no phases.
+      const columns = table.columns.filter(
+        (column) => column !== COLUMNS.phase || rows.some((row) => row.phase),
       );
+      const total = rows.length > 1 && table.sumOf?.(rows);
+      return { ...table, columns, total, rows: rows.map((row) => ({ ...row, key: key(row) })) };
+    })
+    .filter((table) => table.rows.length);
+}
+
+function tracedTables(stream) {
+  const { name, phase, main, calls, time } = COLUMNS;
+  const mean = { ...time("Mean"), value: (row) => (row.is_rest ? null : row.self_s / row.count) };
+  const table = (title, noun, rows = [], note) => ({
+    title,
+    rows,
+    note: `${note}, added up over ${stream.traced_scope}`,
+    columns: [name(noun), phase, main("Self time", "self_s"), calls, mean],
+    sumOf: (shown) => ({
+      name: "All",
+      is_rest: true,
+      self_s: d3.sum(shown, (row) => row.self_s),
+      count: d3.sum(shown, (row) => row.count),
+    }),
+  });
+  return [
+    table("Kernels", "Kernel", stream.kernels, "Time on the GPU"),
+    table("Operators", "Operator", stream.operators, "Time on the host, on all its threads"),
+  ];
+}
+
+function linesTable(stream) {
+  const { name, phase, text, main } = COLUMNS;
+  const line = (row) => {
+    const detail = () => [
+      row.calls && el("span.note", {}, `calls ${row.calls}`),
+      row.source && el("code", {}, row.source),
+    ];
+    return {
+      ...row,
+      name: placeInCode(row),
+      key: joined(placeInCode(row), row.phase, row.process, row.calls),
+      detail,
     };
-    const cell = (column, row) => {
-      const value = column.value(row);
-      const content = value == null ? "–" : (column.cell?.(value, row) ?? value);
-      return column.isName
-        ? el("td.text.name", { title: value }, content)
-        : el(column.isText ? "td.text" : "td", {}, content);
-    };
-    const lines = sorted.slice(0, showsAll ? undefined : FIRST_ROWS).map((row) =>
-      el(
-        "tr",
-        {},
-        columns.map((column) => cell(column, row)),
-      ),
-    );
-    const scrolled = scroller.scrollLeft;
-    fill(
-      scroller,
-      el("table", {}, el("thead", {}, el("tr", {}, columns.map(heading))), el("tbody", {}, lines)),
-    );
-    scroller.scrollLeft = scrolled;
-    more.hidden = rows.length <= FIRST_ROWS;
-    more.textContent = showsAll ? "Show fewer" : `Show all ${integer(rows.length)}`;
-    note.textContent = text;
-    tabs.show(
-      tables.map((table) => [table.title, table.title]),
-      title,
-    );
+  };
+  const place = name("Line", (row) => placeInCode({ ...row, file: row.file.split(/[\\/]/).pop() }));
+  return {
+    title: "Lines",
+    rows: (stream.hot_lines ?? []).map(line),
+    columns: [
+      place,
+      phase,
+      text("Process", "process"),
+      main("Time", "seconds"),
+      COLUMNS.time("Waiting", "waiting_s"),
+    ],
+    note: "Estimated from stack samples of all steps. A worker's time is the part that the loop waited for",
+  };
+}
+
+function modulesTable({ modules = [], gpu }) {
+  const { name, text, time, main } = COLUMNS;
+  const names = new Set((modules ?? []).map((row) => row.name));
+  const above = (path) => path.slice(0, Math.max(0, path.lastIndexOf(".")));
+  const parentOf = (path) => (path ? (names.has(above(path)) ? above(path) : parentOf(above(path))) : null);
+  const rows = (modules ?? []).map((row) => ({ ...row, both_s: row.forward_s + row.backward_s }));
+  const largest = d3.max(rows, (row) => row.both_s);
+  return {
+    title: "Modules",
+    isTree: true,
+    spans: ["forward", "backward"],
+    rows: rows.map((row) => ({
+      ...row,
+      key: row.name,
+      parent: parentOf(row.name),
+      startsOpen: row.both_s > largest / 3,
+    })),
+    columns: [
+      name("Module", (row) => row.name || "(the model)"),
+      text("Type", "type"),
+      main("Total", "both_s"),
+      COLUMNS.share((row) => row.both_s / largest),
+      time("Forward", "forward_s"),
+      time("Backward", "backward_s"),
+      { title: "Work", value: (row) => row.flops || null, cell: flops },
+    ],
+    note: `${gpu ? "GPU time" : "Time"} in one traced step, children included`,
+  };
+}
+
+function timedTables(stream, openStep) {
+  const { name, phase, text, time, main, calls, step } = COLUMNS;
+  const totals = [main("Total", "total_s"), COLUMNS.share((row) => row.share ?? row.total_s / stream.wall_s)];
+  const spread = [
+    time("Mean", "mean_s"),
+    time("Median", "p50_s"),
+    time("p95", "p95_s"),
+    time("p99", "p99_s"),
+    time("Max", "max_s"),
+    step("At step", "max_step", openStep),
+  ];
+  const timed = [...totals, calls, ...spread];
+  // On a GPU, phases and callbacks come with its times, and the host's total is beside them.
+  const host = stream.on_device ? [time("On host", "host_s")] : [];
+  const [paced, hostOnly] = stream.on_device ? ["GPU time", "Host time"] : ["Time", "Time"];
+  const everywhere = phasesOf(stream);
+  return [
+    {
+      title: "Callbacks",
+      rows: stream.callbacks ?? [],
+      columns: [name("Callback"), text("Event", "event"), ...timed, ...host],
+      note: `${paced} of each call, in all steps`,
+    },
+    {
+      title: "Markers",
+      rows: stream.markers ?? [],
+      spans: everywhere,
+      columns: [name("Marker"), ...timed],
+      note: `${hostOnly} of each call, in any phase. It also counts in the phase around it`,
+    },
+    {
+      title: "Phases",
+      rows: Object.entries(stream.phases ?? {}).map(([name, row]) => ({ ...row, name, phase: name })),
+      columns: [phase, ...totals, ...spread, ...host],
+      note: `${paced} in each step`,
+    },
+    {
+      title: "Other",
+      rows: stream.other ?? [],
+      spans: ["other"],
+      columns: [name("Where"), ...timed],
+      sumOf: (rows) => ({ name: "All of other", is_rest: true, total_s: d3.sum(rows, (row) => row.total_s) }),
+      note: `${hostOnly} in no other phase`,
+    },
+    {
+      title: "Compiles",
+      rows: (stream.compiles ?? []).map((row, index) => ({ ...row, key: `compile ${index}` })),
+      spans: everywhere,
+      columns: [
+        name("Reason", (row) => row.reason),
+        main("Time", "seconds"),
+        step("At step", "step", openStep),
+      ],
+      note: "Each time that torch.compile ran, in any phase",
+    },
+  ];
+}
+
+function tablesSection(go) {
+  const { root, note, tools, body } = section("tables", "Breakdown");
+  const tabs = segments("Table", choose);
+  // Once the reader has used a table, one that a live update brings does not take its place.
+  const table = sortableTable(() => (chosen = shownTitle));
+  let [view, chosen, shownTitle] = [null, null, null];
+  fill(tools, tabs.root);
+  fill(body, table.root);
+
+  function choose(title) {
+    chosen = title;
+    show(view);
   }
 
-  const scroller = el("div.scroller");
-  const more = button("", () => change(() => (showsAll = !showsAll)), { class: "more" });
-  fill(body, scroller, more);
-
-  function show(_, stream) {
-    tables = stream ? tablesOf(stream) : [];
+  function show(news) {
+    view = news;
+    const { stream, phase } = view;
+    const tables = stream ? tablesOf(view, (key) => go.step(stream.name, stream.timelines[key])) : [];
     root.hidden = !tables.length;
-    if (tables.length) render();
+    if (root.hidden) return;
+    const isTelling = ({ title, spans, isTree, rows }) =>
+      isTree ? rows.length > 1 : !phase || (title !== "Phases" && !(spans?.length > 2));
+    const shown = tables.find(({ title }) => title === chosen) ?? tables.find(isTelling) ?? tables.at(-1);
+    shownTitle = shown.title;
+    update(note, shown.note, phase && !shown.spans && [" · only ", phaseLabel(phase)]);
+    tabs.show(
+      tables.map(({ title }) => [title, title]),
+      shown.title,
+    );
+    table.show(shown, view.key);
+  }
+
+  function showRow(title, name) {
+    choose(title);
+    table.showRow(name);
+  }
+  return { root, show, showRow };
+}
+
+function collectivesSection() {
+  const { root, note, body } = section("collectives", "Collectives");
+  const { name, count, time, main } = COLUMNS;
+  const columns = [
+    name("Collective"),
+    count("Calls", "count"),
+    time("Transfer", "transfer_s"),
+    main("Wait", "wait_s"),
+    count("Last rank", "last_rank"),
+  ];
+  const table = sortableTable();
+  note.textContent =
+    "In traced steps. Transfer is the shortest time on any rank; the rest is a wait for the last one";
+  fill(body, table.root);
+
+  function show({ page }) {
+    const rows = (page.collectives ?? []).map((row) => ({ ...row, key: row.name }));
+    root.hidden = !rows.length;
+    if (rows.length) table.show({ title: "Collectives", rows, columns }, page.identity);
   }
   return { root, show };
 }

@@ -1,5 +1,9 @@
 // Light or dark: as TensorBoard is, or else as the system is, until the reader chooses.
 
+const KIND_COLOURS = new Map(
+  Object.entries({ gc: "collection", collective: "collective", copy: "copy", gpu_annotation: "line-1" }),
+);
+
 const theme = {
   listeners: [],
   set(isDark) {
@@ -25,8 +29,12 @@ function colour(name) {
 
 // The loop's own spans have their phase's colour, and what runs inside them a tint of it.
 function spanColour(kind, phase) {
-  if (kind === "gc") return colour("collection");
+  if (KIND_COLOURS.has(kind)) return colour(KIND_COLOURS.get(kind));
+  if (kind === "kernel") return colour(phase) || colour("kernel");
   const base = colour(phase) || colour(["stream", "step", "pass"].includes(kind) ? "frame" : "work");
-  const tint = { phase: 0, callback: 0.2, marker: 0.2, "callback or marker": 0.2 }[kind] ?? 0.42;
+  const tint =
+    { phase: 0, callback: 0.2, marker: 0.2, "callback or marker": 0.2, "user code": 0.1, library: 0.6 }[
+      kind
+    ] ?? 0.42;
   return d3.interpolateRgb(base, "white")(phase ? tint : 0);
 }

@@ -1,119 +1,127 @@
 // The list of traced cycles and slowest steps, beside the timeline of the one that is open.
 
-function timelineCard(source, onFlame) {
-  const { root, note, tools, body } = card("timeline", "Timeline");
+function timelineSection(source, onFlame) {
+  const { root, note, tools, body } = section("timeline", "Timeline");
   const zoom = zoomable(0.5);
-  const chart = spanChart(zoom);
+  const selection = readout();
+  const chart = spanChart(zoom, selection.show);
   const [list, message] = [el("nav", { "aria-label": "Cycles and slowest steps" }), el("p.empty")];
   const download = button("Download trace", save);
-  let [entries, opened, lastCycle] = [[], null, null];
+  // `isChosen` is whether the reader opened or used it, and not the page.
+  const stateOf = remembered(() => ({ opened: null, isChosen: false }));
+  let [view, state, entries] = [null, null, []];
   fill(tools, download, zoom.controls);
-  fill(body, list, el("div.viewer", {}, message, chart.root));
+  fill(body, list, el("div.drawing", {}, message, chart.root, selection.root));
+  for (const type of ["pointerdown", "keydown", "wheel"])
+    root.addEventListener(type, () => (state.isChosen = true), { passive: true });
 
   function save() {
-    const name = opened.cycle.file
-      .split("/")
-      .pop()
-      .replace(/(\.gz)?$/, ".gz");
-    el("a", { href: source.traceUrl(opened.cycle), download: name }).click();
+    const { cycle } = state.opened;
+    const name = cycle.file.split("/").pop();
+    el("a", { href: source.traceUrl(cycle), download: name.replace(/(\.gz)?$/, ".gz") }).click();
   }
 
-  function cycleEntry(cycle, page) {
-    const rank = page.run?.world_size > 1 && `rank ${cycle.rank}`;
-    const detail = joined(
-      rank,
-      cycle.reason,
-      cycle.partial && "partial",
-      cycle.absence && "cannot be opened",
-    );
+  function cycleEntry(cycle) {
+    const rank = view.page.cycles.some((other) => other.rank !== view.page.rank) && `rank ${cycle.rank}`;
+    const detail = joined(rank, cycle.reason, cycle.partial && "partial", cycle.absence && "not opened here");
     return { key: cycle.id, group: "Traced cycles", title: cycleTitle(cycle), detail, cycle };
   }
 
-  function slowEntry(slow) {
-    const [title, time] = [`Step ${integer(slow.step)}`, duration(slow.seconds)];
-    const detail = joined(slow.cause, slow.start_up && "start-up", slow.traced && "traced");
+  function stepEntry(step, group) {
     return {
-      key: `${slow.epoch} ${slow.step} ${slow.seconds}`,
-      group: "Slowest steps",
-      title,
-      time,
-      detail,
-      slow,
+      key: `${step.epoch} ${step.step} ${Math.round(step.seconds * 1e6)}`,
+      group,
+      title: `${step.is_between ? "Between steps, at" : "Step"} ${integer(step.step)}`,
+      time: duration(step.seconds),
+      detail: joined(
+        step.cause ?? `epoch ${step.epoch}`,
+        step.start_up && "start-up",
+        step.traced && "traced",
+      ),
+      step,
     };
   }
 
   function renderList() {
-    const item = (entry) =>
-      button(
-        [
-          el("span", {}, entry.title, el("b", {}, entry.time)),
-          el("span.note", { title: entry.detail }, entry.detail),
-        ],
-        () => open(entry),
-        {
-          "data-key": entry.key,
-        },
-      );
-    const groups = d3
-      .groups(entries, (entry) => entry.group)
-      .map(([name, members]) => [name, members.map(({ key }) => key)]);
-    refill(list, groups, ([name]) =>
-      el(
-        "div",
-        {},
-        el("h3", {}, name),
-        el("div.entries", {}, entries.filter((entry) => entry.group === name).map(item)),
-      ),
-    );
-    list
-      .querySelectorAll("button")
-      .forEach((node) => node.setAttribute("aria-pressed", node.dataset.key === opened.key));
+    const { opened } = state;
+    const item = (entry) => {
+      const lines = [
+        el("span", {}, entry.title, el("b", {}, entry.time)),
+        el("span.note", { title: entry.detail }, entry.detail),
+      ];
+      return button(lines, () => open(entry), {
+        "data-key": entry.key,
+        "aria-pressed": entry.key === opened.key,
+      });
+    };
+    const group = ([name, members]) =>
+      el("div", { "data-key": name }, el("h4", {}, name), el("div.entries", {}, members.map(item)));
+    // What is open stays listed, also once it is no longer among the slowest.
+    const listed = entries.some(({ key }) => key === opened.key)
+      ? entries
+      : [...entries, { ...opened, group: "Open" }];
+    update(list, d3.groups(listed, (entry) => entry.group).map(group));
+    list.hidden = listed.length < 2 && !view.page.run;
   }
 
   function present(entry, { timeline, absence }) {
-    message.textContent = absence ?? "";
+    update(message, absence && prose(absence));
     message.hidden = !absence;
     chart.root.hidden = zoom.controls.hidden = !timeline;
     download.hidden = !(timeline && entry.cycle && source.hasTrace(entry.cycle));
     const leftOut = timeline?.left_out && `the ${integer(timeline.left_out)} shortest spans are left out`;
     const isTooLarge = timeline && entry.cycle && download.hidden && "no room in this file for the download";
-    note.textContent = joined(
-      entry.title,
-      entry.cycle?.file ?? entry.detail,
-      leftOut,
-      isTooLarge,
-      timeline && "click a span or drag to zoom",
-    );
-    if (timeline) chart.show(timeline);
+    const hint = timeline && "click a span or drag to zoom";
+    note.textContent = joined(entry.title, entry.cycle?.file ?? entry.detail, leftOut, isTooLarge, hint);
+    selection.show(null);
+    if (timeline) chart.show(timeline, `${view.key} ${entry.key}`);
   }
 
+  // Tells whether the entry is still the open one once it has been read.
   async function open(entry) {
-    opened = entry;
+    const [{ key }, { cycle, step }] = [view, entry];
+    state.opened = entry;
     renderList();
-    const { cycle, slow } = entry;
-    if (slow) return present(entry, slow);
-    present(entry, { absence: cycle.absence || "Reading the trace…" });
-    if (cycle.absence) return;
-    lastCycle = entry;
+    present(entry, step ?? { absence: cycle.absence || "Reading the trace…" });
+    if (step || cycle.absence) return true;
     const drawing = await source.drawing(cycle).catch((error) => ({ absence: error.message }));
-    if (opened === entry) present(entry, drawing);
-    if (lastCycle === entry && drawing.flame) onFlame(entry.title, drawing.flame);
+    if (view.key !== key || state.opened !== entry) return false;
+    present(entry, drawing);
+    if (drawing.flame) onFlame(key, entry.title, drawing.flame);
+    return true;
   }
 
-  function show(page, stream, isSameStream) {
-    const cycles = page.cycles.filter((cycle) => cycle.stream === stream?.name);
+  // Opens the cycle that traced a step, zoomed to it, or else what the record has of the step.
+  async function showStep(step) {
+    const hasStep = ({ cycle }) =>
+      cycle?.rank === view.page.rank && !cycle.absence && cycle.first <= step.step && step.step <= cycle.last;
+    // Where numbers repeat, as in an evaluator, a cycle may hold another step of that number.
+    const traced = !step.is_between && view.stream.series?.first != null && entries.find(hasStep);
+    const own = stepEntry(step, "Open");
+    const isNamesake = (entry) => entry.step?.step === step.step && entry.step.epoch === step.epoch;
+    state.isChosen = true;
+    root.hidden = false;
+    const opening = open(traced || (!step.is_between && entries.find(isNamesake)) || own);
+    reveal(root);
+    if (!(await opening)) return;
+    if (traced) chart.zoomToSpan(`step ${step.step}`);
+    reveal(root);
+  }
+
+  function show(news) {
+    const isSameStream = news.key === view?.key;
+    [view, state] = [news, stateOf(news.key)];
     entries = [
-      ...cycles.map((cycle) => cycleEntry(cycle, page)),
-      ...(stream?.slowest_steps ?? []).map(slowEntry),
+      ...view.page.cycles.filter((cycle) => cycle.stream === view.stream?.name).map(cycleEntry),
+      ...(view.stream?.slowest_steps ?? []).map((step) => stepEntry(step, "Slowest steps")),
     ];
     root.hidden = !entries.length;
-    list.hidden = !page.run;
-    // What the reader has open stays, unless it is a slow step and the run's first cycle has just come.
-    const isFirstCycle = cycles.length && !list.signature?.includes("Traced cycles");
-    if (!isSameStream) opened = lastCycle = null;
     if (root.hidden) return;
-    if (opened && !isFirstCycle) renderList();
-    else open(entries.find((entry) => !entry.cycle?.absence) ?? entries[0]);
+    const first = entries.find((entry) => !entry.cycle?.absence) ?? entries[0];
+    // A run's first cycle takes the place of a slow step, unless the reader is at that.
+    const wanted = state.isChosen || state.opened?.cycle || !first.cycle ? (state.opened ?? first) : first;
+    if (isSameStream && wanted === state.opened) renderList();
+    else open(wanted);
   }
-  return { root, show };
+  return { root, show, showStep };
 }
