@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from textwrap import dedent
 
 EXAMPLES = Path(__file__).resolve().parent
 GUIDE = EXAMPLES.parent / "docs" / (sys.argv[1] if sys.argv[1:] else "slow-input.md")
@@ -12,11 +13,12 @@ GUIDE = EXAMPLES.parent / "docs" / (sys.argv[1] if sys.argv[1:] else "slow-input
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "examples").symlink_to(EXAMPLES)
+        for name in ("examples", "yamls"):
+            Path(folder, name).symlink_to(EXAMPLES.parent / name)
 
         def rerun(block):
             output = subprocess.check_output(block[1], shell=True, cwd=folder, text=True)
-            return f"```console\n$ {block[1]}\n{output.strip()}\n```"
+            return f"```console\n$ {block[1]}\n{dedent(output).strip()}\n```"
 
         GUIDE.write_text(
             re.sub(r"```console\n\$ ([^\n]*)\n.*?```", rerun, GUIDE.read_text(), flags=re.DOTALL)
