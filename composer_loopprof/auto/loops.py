@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules import module as torch_module
@@ -27,7 +27,7 @@ from ..hosts.base.model_hooks import unwrapped
 from ..hosts.base.workload import length_of, loader_facts
 from ..record.labels import PHASE, SpanLabel
 from ..record.timeline import Span
-from .models import Method, Model, Models, methods_around, phase_of, stack_from
+from .models import Method, Model, Models, methods_around, phase_of, stack_from, wrappers_around
 from .spies import Ending, Spies
 from .steps import TRAIN, Source, StepFinder
 
@@ -47,6 +47,14 @@ class _Call:
     is_compiled: bool = False
 
 
+class _Update(NamedTuple):
+    """The outermost update that is running."""
+
+    frame: FrameType
+    span: Span
+    optimizer: Any
+
+
 class LoopWatcher:
     """Times what torch is asked to do, and tells a `StepFinder`. The first such thing starts the recording.
 
@@ -63,7 +71,10 @@ class LoopWatcher:
         self._pid = os.getpid()
         self._call: _Call | None = None
         self._busy = 0  # fetches and backward passes: what runs inside them is theirs
-        self._update: tuple[FrameType, Span] | None = None
+        self._update: _Update | None = None
+        # Classes whose `step` runs another optimizer's, and has none of torch's hooks itself.
+        self._wrappers: set[type] = set()
+        self._is_in_wrapper = False
         # Methods of models that are timed as forward, each with what undoes that; None for one that is not.
         self._methods: dict[tuple[type, str], ExitStack | None] = {}
         # The first call of such methods, which began before they were found.
@@ -77,7 +88,7 @@ class LoopWatcher:
         spies.patch(DataLoader, "__iter__", self._loader_starts, self._loader_starts_elsewhere)
         spies.patch(dataloader._BaseDataLoaderIter, "__next__", self._fetch_starts)
         spies.patch(torch.autograd, "_engine_run_backward", self._backward_starts)
-        spies.patch(optimizer, "__init__", lambda args, _: lambda _: self._add_optimizer(args[0]))
+        spies.patch(optimizer, "__init__", lambda args, _: lambda _: self._models.add_optimizer(args[0]))
         spies.patch(optimizer, "zero_grad", lambda *_: self._timed(_OPTIMIZER))
         spies.patch(torch.amp.GradScaler, "step", self._scaled_update_starts)
         spies.patch(torch.serialization, "_save", self._save_starts)
@@ -357,30 +368,47 @@ class LoopWatcher:
         return self._busy_with(steps, _BACKWARD, ends)
 
     def _back_in_script(self, steps: StepFinder) -> None:
-        if not (self._call or self._busy or self._update):
+        if not (self._call or self._busy or self._update or self._is_in_wrapper):
             steps.call_ends()
 
-    def _add_optimizer(self, optimizer: Any) -> None:
-        if hasattr(optimizer, "param_groups"):
-            self._models.add_optimizer(optimizer)
-
     def _update_starts(self, frame: FrameType, optimizer: Any, *_: Any) -> None:
-        # One optimizer may step another. One that raised has had no hook for its end.
-        if (self._update and self._update[0] in stack_from(frame)) or not (steps := self._steps()):
+        # An update that raised has had no hook for its end, so only the stack shows that one is running.
+        if self._update and self._update.frame in stack_from(frame):
+            self._models.replace_optimizer(optimizer, by=self._update.optimizer)
+            return
+        if not (steps := self._steps()):
             return
         self._leave_model(ends_module_call=False)
         self._counts["update"] += 1
         if self._update:
-            steps.timeline.leave(self._update[1])
+            steps.timeline.leave(self._update.span)
+        if not steps.has_trained:
+            for kind in wrappers_around(frame) - self._wrappers:
+                self._wrappers.add(kind)
+                self.spies.patch(kind, "step", self._wrapper_starts)
         steps.update_starts(optimizer)
-        self._update = (frame, steps.timeline.enter(_OPTIMIZER))
+        self._update = _Update(frame, steps.timeline.enter(_OPTIMIZER), optimizer)
 
     def _update_ends(self, frame: FrameType, optimizer: Any, *_: Any) -> None:
-        if self._update and self._update[0] is frame and (steps := self._finder):
-            steps.timeline.leave(self._update[1])
+        if self._update and self._update.frame is frame and (steps := self._finder):
+            steps.timeline.leave(self._update.span)
             self._update = None
             steps.update_ends(optimizer)
             self._back_in_script(steps)
+
+    def _wrapper_starts(self, args: Any, kwargs: Any) -> Ending | None:
+        """This is no update yet: Accelerate's wrapper skips it while gradients accumulate."""
+        if self._is_in_wrapper or not (steps := self._finder) or not (leave := self._timed(_OPTIMIZER)):
+            return None
+        self._is_in_wrapper = True
+
+        def ends(result: Any) -> None:
+            self._is_in_wrapper = False
+            leave(result)
+            if steps.is_recording:
+                self._back_in_script(steps)
+
+        return ends
 
     def _scaled_update_starts(self, args: Any, kwargs: Any) -> Ending:
         """A step that a GradScaler skips is a step too."""

@@ -45,7 +45,14 @@ class Models:
         self._known: dict[int, Model] = {}
 
     def add_optimizer(self, optimizer: Any) -> None:
-        self._optimizers = [weakref.ref(known) for known in (*self.optimizers(), optimizer)]
+        if hasattr(optimizer, "param_groups") and optimizer not in self.optimizers():
+            self._optimizers = [weakref.ref(known) for known in (*self.optimizers(), optimizer)]
+
+    def replace_optimizer(self, inner: Any, by: Any) -> None:
+        """Notes that one optimizer steps another, whose update is then none of the script's."""
+        if inner is not by and inner in self.optimizers():
+            self._optimizers = [known for known in self._optimizers if known() is not inner]
+            self.add_optimizer(by)
 
     def optimizers(self) -> list[Any]:
         return [optimizer for known in self._optimizers if (optimizer := known()) is not None]
@@ -124,10 +131,16 @@ def methods_around(module: nn.Module, frame: FrameType | None) -> Iterator[Metho
             )
 
 
-def _subclasses_defining(code: Any) -> list[type]:
+def wrappers_around(frame: FrameType) -> set[type]:
+    """Returns the optimizer classes whose `step` is running, as Opacus's is around a real optimizer's."""
+    codes = (caller.f_code for caller in stack_from(frame) if caller.f_code.co_name == "step")
+    return {kind for code in codes for kind in _subclasses_defining(code, torch.optim.Optimizer)}
+
+
+def _subclasses_defining(code: Any, root: type = nn.Module) -> list[type]:
     """Finds the classes whose method has this code. A frame's locals are not read until one is found,
     since reading them keeps their values alive."""
-    found, pending, seen = [], [nn.Module], set()
+    found, pending, seen = [], [root], set()
     while pending:
         kind = pending.pop()
         if kind not in seen:

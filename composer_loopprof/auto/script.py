@@ -19,9 +19,9 @@ from . import trainers
 VARIABLE = "LOOPPROF_RUN"
 _PROFILER, _EVAL_FRAME = "composer_loopprof.profiler", "torch._dynamo.eval_frame"
 NO_STEP = (
-    "no step was found: the script created no trainer, and ran no torch.nn.Module, backward pass or "
-    "optimizer in a loop. To name its steps, import composer_loopprof and write the loop's "
-    "first line as `for batch in composer_loopprof.Profiler().iterate(batches):`."
+    "no step was found: the script created no trainer, and its main thread ran no torch.nn.Module, "
+    "backward pass or optimizer in a loop. To name its steps, import composer_loopprof and write the "
+    "loop's first line as `for batch in composer_loopprof.Profiler().iterate(batches):`."
 )
 
 

@@ -5,7 +5,7 @@ epoch's end, that one counts as time between steps. An evaluation's step is a ba
 Nothing says which of the two a new loader is for, so its first step waits until the script shows it.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import add
@@ -264,9 +264,9 @@ class StepFinder(Adapter):
             self._begin_step()
 
     def _describe_training(self, loop: _Loop) -> str:
-        names = [
-            type(known).__name__ for known in self._models.optimizers() if id(known) in loop.seen.updates
-        ]
+        updated = (known for known in self._models.optimizers() if id(known) in loop.seen.updates)
+        kinds = Counter(type(known).__name__ for known in updated)
+        names = [name if count == 1 else f"{count} {name} optimizers" for name, count in kinds.items()]
         end = f"an update of {' and '.join(names)}" if names else "a backward pass"
         data = "" if loop.sources else " No DataLoader feeds it, so making a batch counts as `other`."
         is_opaque = any(model.module() is None and not model.is_an_update for model in loop.seen.models)

@@ -35,6 +35,9 @@ SHAPES = {
     # The scaler skips one update.
     "accumulation": {"train": training(data=2400, forward=4800, backward=7200, optimizer=11 * 400)},
     "two_optimizers": {"train": training(forward=4 * 2400, backward=3 * 3600, optimizer=2 * 4800)},
+    # A wrapper that torch has no hook on is found in its first step, which counts as `other`.
+    "wrapped_optimizer": {"train": training(optimizer=4800 + 11 * 1000, other=1000)},
+    "wrapped_optimizer hooked": {"train": training(optimizer=4800 + 12 * 1000)},
     "teacher": {"train": training(data=0, forward=4800)},
     # A method is found in its first call, of which only the layers count as forward.
     "method": {
@@ -81,6 +84,18 @@ def test_the_report_says_what_a_step_is_and_has_traces_and_throughput(server):
     assert train["loader"]["batch_size"] == 2 and {"loss", "checkpoint"} <= set(train["phases"])
     assert train["throughput"]["samples_per_s"] == pytest.approx(2 / 1500, rel=0.01)
     assert traces.traced_steps("run") == [[1, 2], [7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "update", "step_s"),
+    [("two_optimizers", "2 Descent optimizers", 2600), ("wrapped_optimizer hooked", "Noisy", 2000)],
+)
+def test_with_several_optimizers_even_the_first_step_is_whole(server, shape, update, step_s):
+    name, *arguments = shape.split()
+    server.run(SCRIPTS / f"{name}.py", *arguments, settings=TIMED_ONLY)
+    train = streams()["train"]
+    assert train["step_definition"] == f"A step ends with an update of {update}."
+    assert (train["step"]["min_s"], train["step"]["max_s"]) == pytest.approx((step_s, step_s), rel=0.02)
 
 
 def test_a_scripts_own_torch_profiler_sees_what_it_would(server):
