@@ -24,7 +24,7 @@ class DeviceWork:
         self.all = sorted((e for e in spans if e.cat in DEVICE_WORK), key=lambda event: event.start)
         self.calls = sorted((e for e in spans if e.cat in LAUNCHES), key=lambda event: event.start)
         self.kernels = [event for event in self.all if event.cat == "kernel"]
-        names = {name for name in {kernel.name for kernel in self.kernels} if _is_collective(name)}
+        names = {name for name in {kernel.name for kernel in self.kernels} if is_collective(name)}
         self.collectives = [kernel for kernel in self.kernels if kernel.name in names]
         self.computing = Intervals.of(kernel for kernel in self.kernels if kernel.name not in names)
         self.working = Intervals.of(self.all)
@@ -86,6 +86,6 @@ class DeviceWork:
         return lost
 
 
-def _is_collective(name: str) -> bool:
+def is_collective(name: str) -> bool:
     """Goes by the function's name alone: a reduction's template arguments may name anything."""
     return bool(_COLLECTIVE.search(name.partition("<")[0]))

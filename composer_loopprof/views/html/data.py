@@ -28,6 +28,7 @@ def page_data(analysis: Analysis, cycles: list[TraceLink]) -> dict[str, Any]:
         "identity": f"{analysis.started} {rank}",
         "run": {**run, "folder": None} if run else None,
         "rank": rank,
+        "ranks": run["ranks"] if run else plain["ranks"] if plain else [],
         "state": state_data(analysis.statuses),
         "other_runs": report.get("other_runs", []),
         "notices": [storable(line) for line in (*report.get("damage", ()), *report["warnings"])],

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import dropwhile, groupby
 from pathlib import PurePath
 
 from ...analysis.report import CallRow, StreamReport
@@ -11,6 +11,7 @@ from ...analysis.streams import Stream
 from ...phases import PHASES
 from ...store import schema
 from ...text import counted
+from ...traces.device_work import is_collective
 from ...traces.digest import Digest, Work
 from ..device_first import is_on_device
 
@@ -82,10 +83,11 @@ def python_flame(stream: Stream) -> Frame | None:
 
 
 def _telling(stack: schema.Stack) -> Iterator[schema.Frame]:
-    """Yields the user's frames, and of each stretch in libraries only where it begins and ends."""
-    for in_library, group in groupby(stack, lambda call: bool(call.package) and call.file != schema.NATIVE):
+    """Yields the user's frames, and of each stretch in one library only where it begins and ends."""
+    started = dropwhile(lambda call: call.file.endswith(("<frozen runpy>", "runpy.py")), stack)
+    for library, group in groupby(started, lambda call: call.file != schema.NATIVE and call.package):
         calls = list(group)
-        yield from (calls[0], calls[-1]) if in_library and len(calls) > 2 else calls
+        yield from (calls[0], calls[-1]) if library and len(calls) > 2 else calls
 
 
 def _prune(frame: Frame, least_s: float) -> None:
@@ -112,6 +114,7 @@ def kernel_flame(kernels: list[Work]) -> Frame:
     root = Frame("all kernels", "stream")
     for work in kernels:
         path = root.path_to(work.place)
-        for frame in (*path, path[-1].child(work.name, "kernel")):
+        kind = "collective" if is_collective(work.name) else "kernel"
+        for frame in (*path, path[-1].child(work.name, kind)):
             frame.value += work.self_s
     return root

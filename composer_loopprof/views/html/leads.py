@@ -10,7 +10,8 @@ from ...analysis.report import Where
 from ...phases import PHASES
 from .steps import NamedSteps
 
-# A lead has a `label`, and names a `table` and a row's `name`, a `step`, a `section`, or else the phase.
+# A lead has a `label`, and names a `table` and a row's `name`, a `step`, a `section` or a `rank`.
+# One that names none of these is to the finding's phase.
 Lead = dict[str, Any]
 
 _GPU: list[Lead] = [
@@ -47,12 +48,10 @@ def leads_of(finding: Finding) -> Iterator[Lead]:
     cost, stream = finding.cost, finding.stream
     if finding.where:
         yield {"label": "the line", "table": "Lines", "name": place_in_code(finding.where)}
-    if finding.module is not None:
-        yield {
-            "label": f"module {finding.module or '(the model)'}",
-            "table": "Modules",
-            "name": finding.module,
-        }
+    if finding.module:
+        yield {"label": f"module {finding.module}", "table": "Modules", "name": finding.module}
+    if finding.rank is not None:
+        yield {"label": f"rank {finding.rank}", "rank": finding.rank}
     if cost and cost.event is not None:
         yield {"label": cost.name, "table": "Callbacks", "name": cost.name}
     elif cost and cost.kind == "gc":

@@ -26,7 +26,7 @@ def recorded_stream(stream: Stream, analysis: Analysis) -> dict[str, Any]:
 
     flames = traced["flames"]
     if python := python_flame(stream):
-        scope = "Python on the host, estimated from stack samples of all steps"
+        scope = "Python on the host, estimated from stack samples of all steps. Libraries are paler"
         flames.insert(1 if traced["kernels"] else 0, _flame("Python", scope, python))
 
     def linked(row: Any, label: str | None = None) -> dict[str, Any]:

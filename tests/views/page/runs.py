@@ -68,17 +68,36 @@ class SlowSamples(torch.utils.data.Dataset):
 
 
 def train_with_slow_code(folder):
-    """A model's steps wait for a loader's worker, which spends its time in one line."""
+    """A model's steps wait for a loader's worker, which spends its time in one line. The loss is compiled."""
     block = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU())
     model = torch.nn.Sequential(block, torch.nn.Linear(16, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = torch.utils.data.DataLoader(SlowSamples(), batch_size=2, num_workers=1)
-    profiler = Profiler(cyclic_schedule(skip_first=3, warmup=1, active=2), folder=folder)
+    loss_of = torch.compile(lambda outputs: outputs.square().sum(), backend="eager")
+    profiler = Profiler(cyclic_schedule(skip_first=3, warmup=1, active=2), folder=folder, peak_flops=1e6)
     profiler.attach(model, optimizer=optimizer)
     with profiler:
         for batch in profiler.iterate(loader):
-            model(batch).sum().backward()
+            profiler.count(tokens=32)
+            loss_of(model(batch)).backward()
             optimizer.step()
+
+
+def train_with_a_sync(folder, monkeypatch):
+    """A module waits for the GPU, which is then idle while the host catches up."""
+    gpu = SimulatedGpu(monkeypatch)
+
+    class Gate(torch.nn.Module):
+        def forward(self, batch):
+            gpu.launch(20 * MS)
+            gpu.wait()
+            gpu.sleep(15 * MS)
+            return batch + 1
+
+    model = torch.nn.Sequential(torch.nn.Sequential(Gate()), torch.nn.Linear(4, 4))
+    loop = Loop(gpu, is_traced=True, folder=folder)
+    loop.profiler.attach(model)
+    loop.run(lambda _: model(torch.ones(4)), steps=40)
 
 
 def train_on_a_gpu(folder, monkeypatch):

@@ -23,6 +23,7 @@ KEYS = {
     **{"Self time": "self_s", "Time": "seconds", "Waiting": "waiting_s", "Work": "flops"},
     **{"Forward": "forward_s", "Backward": "backward_s", "Transfer": "transfer_s", "Wait": "wait_s"},
     **{"Last rank": "last_rank", "Phase": "phase", "Event": "event", "Process": "process", "Type": "type"},
+    **{"Rate": "flops_per_s", "Inputs": "shapes"},
 }
 # Unfolds each of a section's tables in turn, and gives their cells by the table's title.
 TABLES = """(section) => {
@@ -34,7 +35,8 @@ TABLES = """(section) => {
         const folded = () => section.querySelector('.branch [aria-expanded="false"]');
         while (folded()) folded().click();
         const table = section.querySelector("table");
-        const text = (cell) => (cell.matches(".name") ? cell.firstChild : cell).textContent;
+        const text = (cell) => 
+            cell.matches(".branch") ? cell.title : (cell.matches(".name") ? cell.firstChild : cell).textContent;
         if (table) found[table.ariaLabel] = [...table.rows].map((row) => [...row.cells].map(text));
     }
     return found;
@@ -48,11 +50,11 @@ LEGEND = """(all) => Object.fromEntries(
 def agrees(text, value):
     """Whether the page's text is the report's value, to the digits that it shows."""
     if value is None or isinstance(value, str):
-        return text == (value or "–") or (text, value) == ("(the model)", "")
+        return text == ("–" if value is None else value)
     if text.endswith("%"):
         return float(text.strip("<%")) / 100 == approx(value, abs=0.0011 if "<" in text else 0.00051)
-    if text.endswith("FLOP"):
-        number, unit = text.split()
+    if "FLOP" in text:
+        number, unit = text.removesuffix("/s").split()
         return float(number) * 1000 ** " kMGTPE".index(unit[:-4] or " ") == approx(value, rel=0.006)
     if text in ("not triggered", "–"):
         return value == 0
@@ -123,6 +125,7 @@ def check_tables(tab, stream, compiles):
         stream["gpu"] and approx(stream["gpu"]["kernel_s"], rel=0.006),
     )
     table("Operators", with_means(stream["operators"]), Anything())
+    table("FLOP rates", stream.get("flop_count", {}).get("rates", []))
     table("Lines", [line(row) for row in stream.get("hot_lines") or ()])
     modules = [
         {**row, "total_s": row["forward_s"] + row["backward_s"]} for row in stream.get("modules") or ()
@@ -177,6 +180,7 @@ def check_timings(tab, name, stream):
         "samples/s": rates.get("samples_per_s"),
         "tokens/s": rates.get("tokens_per_s"),
         "padding": rates.get("padding_share") or None,
+        "a step": rates.get("flops_per_step"),
         "a second": rates.get("flops_per_s"),
         "MFU": rates.get("mfu"),
     }
@@ -217,7 +221,7 @@ def check_page(tab, report):
         texts = re.findall(r"[\d.,]+ (?:ns|µs|ms|s|min)\b", tab.locator("footer p").first.inner_text())
         times = [
             cost[key]
-            for key in ("total_s", "saving_s", "traced_steps_s", "timing_s")
+            for key in ("total_s", "saving_s", "traced_steps_s", "start_and_end_s", "timing_s")
             if cost[key] is not None
         ]
         assert len(texts) == len(times) and all(map(agrees, texts, times))
@@ -242,3 +246,10 @@ def test_each_figure_is_the_reports(show, request, name):
         source = write_run(name, 4, 100, straggle) if name == "ranks" else request.getfixturevalue(name)
     summary = load(source)
     check_page(show(summary), summary.to_dict())
+
+
+def test_those_runs_have_a_model_compiles_and_rates(coded):
+    report = load(coded).to_dict()
+    stream = report["streams"]["train"]
+    assert report["compiles"] and stream["hot_lines"] and stream["modules"] and stream["flop_count"]["rates"]
+    assert all(stream["throughput"][key] for key in ("tokens_per_s", "flops_per_step", "mfu"))

@@ -175,7 +175,11 @@ def test_a_folder_of_plain_traces(show, gpu_traces):
     tab = show(gpu_traces / "dlrm_8_ranks")
     assert tab.locator("h1").inner_text() == "dlrm_8_ranks"
     expect(tab.locator("#findings")).to_contain_text("The others wait for rank 7")
-    expect(tab.locator("#timeline .plot")).to_be_visible()
+    press(tab, "findings", "rank 7")
+    expect(note(tab, "timeline")).to_contain_text("Step 10 of rank 7")
+    expect(tab.locator("#timeline .plot")).to_be_in_viewport()
+    press(tab, "flame", "of rank 7")
+    expect(note(tab, "flame")).to_contain_text("only (Step 10 of rank 7)")
 
 
 def test_a_run_without_steps(show):

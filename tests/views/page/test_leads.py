@@ -35,17 +35,28 @@ def test_a_finding_opens_its_row_and_its_step(show, trained):
     expect(tab.locator("#timeline .plot")).to_be_in_viewport()
 
 
+def test_a_finding_opens_its_module_in_the_tree(show, monkeypatch):
+    with monkeypatch.context() as patch:
+        runs.train_with_a_sync("run", patch)
+    tab = show("run")
+    press(tab, "findings", "module 0.0")
+    expect(row := tab.locator("#tables [aria-current]")).to_be_in_viewport()
+    expect(row).to_contain_text(re.compile("^020 ms.*Gate$"))
+    press(tab, "tables", "(the model)")
+    assert column(tab) == ["(the model)"]
+
+
 def test_a_phase_filters_the_tables_and_the_flame_graph(show, coded):
     tab = show(coded)
     press(tab, "phases", "backward")
     press(tab, "tables", "Operators")
     press(tab, "flame", "Operators")
-    assert set(column(tab, 2)) == {"backward"}
+    assert set(column(tab, 3)) == {"backward"}
     expect(frame(tab, "backward")).to_be_attached()
     expect(frame(tab, "forward")).not_to_be_attached()
     tab.go_back()
     expect(frame(tab, "train")).to_be_attached()
-    assert len(set(column(tab, 2))) > 1
+    assert len(set(column(tab, 3))) > 1
 
 
 def test_a_bar_or_a_number_opens_its_step(show, trained):

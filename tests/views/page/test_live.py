@@ -142,6 +142,26 @@ def test_it_follows_tensorboard_into_the_dark_and_rests_behind_another_tab(board
     expect(board_tab).to_have_url(re.compile("#loopprof&.*folder=ranks%2F0"))
 
 
+def test_a_folder_of_plain_traces_has_a_rank_picker(board, board_tab, choose, gpu_traces):
+    # Under names that torch's own tab does not load.
+    (plain := Path("plain")).mkdir()
+    for at, trace in enumerate((gpu_traces / "dlrm_8_ranks").glob("*.gz")):
+        shutil.copy(trace, plain / f"{at}.json.gz")
+    plain.rename(board.logs / "plain")
+    page = our_frame(board_tab)
+    pick(page, "Folder", "plain")
+    expect(page.get_by_role("combobox", name="Rank").locator("option")).to_have_count(8)
+    for rank, go_there in (
+        (7, lambda: press(page, "findings", "rank 7")),
+        (3, lambda: pick(page, "Rank", "3")),
+    ):
+        go_there()
+        expect(page.locator(".masthead .note")).to_contain_text(f"rank {rank} of 8")
+        expect(note(page, "timeline")).to_contain_text(f"of rank {rank}")
+        kernels = load(board.logs / "plain", rank=rank).to_dict()["trace"]["gpu"]["kernels"]
+        expect(page.locator('#gpu [data-key="kernels"]')).to_have_text(f"{kernels} kernels")
+
+
 def test_a_rank_that_has_gone_leaves_the_pickers(board, choose):
     page = choose("shrinks")
     pick(page, "Rank", "1")
@@ -160,6 +180,8 @@ def test_deleting_a_run_never_shows_another_in_its_place(board, board_tab, choos
     choices = page.get_by_role("combobox", name="Run")
     expect(choices.locator("option")).to_have_count(4)
     choices.select_option(index=2)
+    expect(note(page, "steps")).to_contain_text("All 11 steps")
+    board_tab.reload()
     expect(note(page, "steps")).to_contain_text("All 11 steps")
     for record in folder.glob("loopprof/*simulated.record"):
         record.unlink()

@@ -20,7 +20,10 @@ def time_of(element):
 
 
 def test_a_missing_rank_is_no_all_clear(show, tmp_path):
-    write_run("run", ranks=4, steps=100)
+    def straggle(times):
+        times["data"][2] += 0.03
+
+    write_run("run", ranks=4, steps=100, plant=straggle)
     next(tmp_path.glob("run/loopprof/rank00002*")).unlink()
     tab = show("run")
     expect(tab.locator(".notices")).to_contain_text("There is no record of rank 2")
@@ -46,7 +49,7 @@ def test_an_operator_has_one_time_and_each_scope_is_stated(show, trained):
     press(tab, "flame", "Operators")
     for card in ("tables", "flame"):
         expect(note(tab, card)).to_contain_text("added up over all 4 traced steps")
-    in_table = dict(zip(column(tab), column(tab, 3), strict=True))["aten::addmm"]
+    in_table = dict(zip(column(tab), column(tab, 2), strict=True))["aten::addmm"]
     in_frames = tab.locator("#flame g.frame").first.evaluate("""(g) => d3.sum(
         g.__data__.ancestors().at(-1).descendants(),
         ({ data }) => (data.name === "aten::addmm" ? data.seconds : 0),

@@ -7,7 +7,9 @@ function prose(text) {
   return text.split(/(`[^`]+`|\b[A-Za-z_]+=\w+)/).map((part, index) => (index % 2 ? code(part) : part));
 }
 
-function leadsSomewhere({ table, name, section: id }, page, stream) {
+function leadsSomewhere({ table, name, section: id, rank }, page, stream) {
+  // The tab can show any rank. A file has only the traces of the others.
+  if (rank != null) return page.folder || page.cycles.some(isCycleOf(stream.name, rank));
   const sections = {
     timeline: page.cycles.some((cycle) => cycle.stream === stream.name),
     collectives: page.collectives?.length,
@@ -23,7 +25,8 @@ function leadsSomewhere({ table, name, section: id }, page, stream) {
 function findingsSection(go) {
   const root = el("section", { id: "findings", hidden: "" });
 
-  function lead({ stream, phase }, { label, table, name, step, section: id }) {
+  function lead({ stream, phase }, { label, table, name, step, section: id, rank }) {
+    if (rank != null) return link(label, () => go.rank(stream, rank));
     if (table) return link(label, () => go.row(stream, table, name));
     if (step) return link(label, () => go.step(stream, step));
     return link(label, () => (id ? go.section(stream, id) : go.phase(stream, phase)));

@@ -24,6 +24,10 @@ function start() {
       address.go({ stream }, stream === view.stream.name ? "replaceState" : "pushState");
       timeline.showStep(step);
     },
+    rank(stream, rank) {
+      address.go(isServed ? { stream, rank: String(rank) } : { stream });
+      if (!isServed) timeline.showRank(rank);
+    },
     section(stream, id) {
       if (stream) address.go({ stream });
       reveal(document.getElementById(id));
@@ -157,11 +161,15 @@ function runFacts({ run, streams: [trace], folder }) {
   );
 }
 
-function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlisted }, isServed) {
+function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlisted, ranks = [] }, isServed) {
+  const costs = [
+    [cost?.saving_s, "to start and save traces"],
+    [cost?.traced_steps_s, "in slower traced steps"],
+    [cost?.start_and_end_s, "to start up and to finish its files"],
+  ].flatMap(([seconds, purpose]) => (seconds == null ? [] : `${duration(seconds)} ${purpose}, `));
   return [
     cost?.share != null &&
-      `The profiler cost ${duration(cost.total_s)} (${percent(cost.share)}): ${duration(cost.saving_s)} to start and save traces, ` +
-        (cost.traced_steps_s == null ? "" : `${duration(cost.traced_steps_s)} in slower traced steps, `) +
+      `The profiler cost ${duration(cost.total_s)} (${percent(cost.share)}): ${costs.join("")}` +
         `and about ${duration(cost.timing_s)} to time every step.`,
     cost?.slower_after_cycle &&
       `Steps stayed ${percent(cost.slower_after_cycle)} slower after the first cycle.`,
@@ -169,5 +177,8 @@ function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlist
     !isServed &&
       others.length &&
       `The folder has ${counted(others.length, "other run")}; choose one with --run.`,
+    !isServed &&
+      ranks.length > 1 &&
+      "The tables are of one rank; choose another with --rank, or in the TensorBoard tab.",
   ];
 }

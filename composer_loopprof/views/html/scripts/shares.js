@@ -24,6 +24,7 @@ function shareBars(parts) {
     const facts = [["total", duration(seconds)], ["share", percent(share)], ...rows];
     const attributes = {
       style: `flex-grow: ${1000 * share}; background: var(--${colour})`,
+      "data-colour": colour,
       onmousemove: (event) => tooltip.show(event, { title: name, note, rows: facts }),
       onmouseleave: () => tooltip.hide(),
       onclick,
@@ -118,10 +119,12 @@ function phasesSection(go) {
       [rates?.samples_per_s, amount, "samples/s"],
       [rates?.tokens_per_s, amount, "tokens/s"],
       [rates?.padding_share || null, percent, "padding"],
+      [rates?.flops_per_step, flops, "a step"],
       [rates?.flops_per_s, flops, "a second"],
       [rates?.mfu, percent, "MFU"],
     ];
     const remarks = [
+      stream.step_definition && `${stream.step_definition} `,
       isOnDevice && "These are the GPU's times. ",
       wait &&
         `Of the wait for data, the GPU spent ${duration(wait.lost_s)} in data, and up to ${duration(wait.covered_s)} was covered by queued work.`,

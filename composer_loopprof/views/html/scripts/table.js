@@ -63,7 +63,8 @@ function sortableTable(onChange = () => {}) {
     const unfolds = row.hasChildren ?? name.length > LONG_NAME;
     const content = unfolds ? button(name, () => flip(row.key), { "aria-expanded": isOpen(row) }) : name;
     const style = row.depth ? `--depth: ${row.depth}` : undefined;
-    return el(table.isTree ? "td.text.name.branch" : "td.text.name", { style }, content, row.detail?.());
+    const tag = table.isTree ? "td.text.name.branch" : "td.text.name";
+    return el(tag, { style, title: row.name }, content, row.detail?.());
   }
 
   function cell(column, row) {

@@ -30,7 +30,8 @@ function shareBar(share, row) {
 // The tables that have rows in the chosen phase. A table that `spans` phases is not filtered by row.
 function tablesOf({ stream, phase }, openStep) {
   const [kernels, operators] = tracedTables(stream);
-  return [kernels, linesTable(stream), modulesTable(stream), operators, ...timedTables(stream, openStep)]
+  const code = [linesTable(stream), modulesTable(stream)];
+  return [kernels, ...code, operators, ratesTable(stream), ...timedTables(stream, openStep)]
     .filter((table) => !phase || !table.spans || table.spans.includes(phase))
     .map((table) => {
       const key = (row) => row.key ?? joined(row.name, row.event, row.phase, row.process);
@@ -52,7 +53,7 @@ function tracedTables(stream) {
     title,
     rows,
     note: `${note}, added up over ${stream.traced_scope}`,
-    columns: [name(noun), phase, main("Self time", "self_s"), calls, mean],
+    columns: [name(noun), main("Self time", "self_s"), phase, calls, mean],
     sumOf: (shown) => ({
       name: "All",
       is_rest: true,
@@ -70,8 +71,8 @@ function linesTable(stream) {
   const { name, phase, text, main } = COLUMNS;
   const line = (row) => {
     const detail = () => [
-      row.calls && el("span.note", {}, `calls ${row.calls}`),
       row.source && el("code", {}, row.source),
+      row.calls && el("p.note", {}, `calls ${row.calls}`),
     ];
     return {
       ...row,
@@ -86,10 +87,10 @@ function linesTable(stream) {
     rows: (stream.hot_lines ?? []).map(line),
     columns: [
       place,
-      phase,
-      text("Process", "process"),
       main("Time", "seconds"),
       COLUMNS.time("Waiting", "waiting_s"),
+      phase,
+      text("Process", "process"),
     ],
     note: "Estimated from stack samples of all steps. A worker's time is the part that the loop waited for",
   };
@@ -113,15 +114,26 @@ function modulesTable({ modules = [], gpu }) {
       startsOpen: row.both_s > largest / 3,
     })),
     columns: [
-      name("Module", (row) => row.name || "(the model)"),
-      text("Type", "type"),
+      name("Module", (row) => row.name.slice(row.parent ? row.parent.length + 1 : 0) || "(the model)"),
       main("Total", "both_s"),
       COLUMNS.share((row) => row.both_s / largest),
       time("Forward", "forward_s"),
       time("Backward", "backward_s"),
       { title: "Work", value: (row) => row.flops || null, cell: flops },
+      text("Type", "type"),
     ],
     note: `${gpu ? "GPU time" : "Time"} in one traced step, children included`,
+  };
+}
+
+function ratesTable({ flop_count: count, traced_scope: scope }) {
+  const { name, text, main, calls } = COLUMNS;
+  const rate = { title: "Rate", value: (row) => row.flops_per_s, cell: (value) => `${flops(value)}/s` };
+  return {
+    title: "FLOP rates",
+    rows: (count?.rates ?? []).map((row) => ({ ...row, key: joined(row.name, row.shapes) })),
+    columns: [name("Operator"), main("Time", "seconds"), rate, calls, text("Inputs", "shapes")],
+    note: `The longest in ${scope}. Operators with no formula take ${percent(count?.uncounted_share)} of operator time`,
   };
 }
 
@@ -203,8 +215,11 @@ function tablesSection(go) {
     const tables = stream ? tablesOf(view, (key) => go.step(stream.name, stream.timelines[key])) : [];
     root.hidden = !tables.length;
     if (root.hidden) return;
-    const isTelling = ({ title, spans, isTree, rows }) =>
-      isTree ? rows.length > 1 : !phase || (title !== "Phases" && !(spans?.length > 2));
+    const isTelling = ({ title, spans, rows }) => {
+      if (title === "Lines") return phase || rows[0].source; // only the user's own lines have their source
+      if (title === "Modules") return rows.length > 1;
+      return !phase || (title !== "Phases" && !(spans?.length > 2));
+    };
     const shown = tables.find(({ title }) => title === chosen) ?? tables.find(isTelling) ?? tables.at(-1);
     shownTitle = shown.title;
     update(note, shown.note, phase && !shown.spans && [" · only ", phaseLabel(phase)]);

@@ -1,5 +1,7 @@
 // The list of traced cycles and slowest steps, beside the timeline of the one that is open.
 
+const isCycleOf = (stream, rank) => (cycle) => cycle.stream === stream && cycle.rank === rank;
+
 function timelineSection(source, onFlame) {
   const { root, note, tools, body } = section("timeline", "Timeline");
   const zoom = zoomable(0.5);
@@ -22,9 +24,10 @@ function timelineSection(source, onFlame) {
   }
 
   function cycleEntry(cycle) {
-    const rank = view.page.cycles.some((other) => other.rank !== view.page.rank) && `rank ${cycle.rank}`;
-    const detail = joined(rank, cycle.reason, cycle.partial && "partial", cycle.absence && "not opened here");
-    return { key: cycle.id, group: "Traced cycles", title: cycleTitle(cycle), detail, cycle };
+    const hasRanks = view.page.cycles.some((other) => other.rank !== view.page.rank);
+    const title = `${cycleTitle(cycle)}${hasRanks ? ` of rank ${cycle.rank}` : ""}`;
+    const detail = joined(cycle.reason, cycle.partial && "partial", cycle.absence && "not opened here");
+    return { key: cycle.id, group: "Traced cycles", title, detail, cycle };
   }
 
   function stepEntry(step, group) {
@@ -108,6 +111,11 @@ function timelineSection(source, onFlame) {
     reveal(root);
   }
 
+  async function showRank(rank) {
+    state.isChosen = true;
+    if (await open(cycleEntry(view.page.cycles.find(isCycleOf(view.stream.name, rank))))) reveal(root);
+  }
+
   function show(news) {
     const isSameStream = news.key === view?.key;
     [view, state] = [news, stateOf(news.key)];
@@ -123,5 +131,5 @@ function timelineSection(source, onFlame) {
     if (isSameStream && wanted === state.opened) renderList();
     else open(wanted);
   }
-  return { root, show, showStep };
+  return { root, show, showStep, showRank };
 }
