@@ -35,8 +35,8 @@ TABLES = """(section) => {
         const folded = () => section.querySelector('.branch [aria-expanded="false"]');
         while (folded()) folded().click();
         const table = section.querySelector("table");
-        const text = (cell) => 
-            cell.matches(".branch") ? cell.title : (cell.matches(".name") ? cell.firstChild : cell).textContent;
+        const shown = (cell) => (cell.matches(".name") ? cell.firstChild : cell).textContent;
+        const text = (cell) => (cell.matches(".branch") ? cell.title : shown(cell));
         if (table) found[table.ariaLabel] = [...table.rows].map((row) => [...row.cells].map(text));
     }
     return found;
