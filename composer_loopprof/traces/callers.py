@@ -9,7 +9,7 @@ from itertools import chain
 from msgspec import Struct
 
 from .assemble import MODEL
-from .nesting import tracks, with_ancestors
+from .nesting import Tracks, tracks, with_ancestors
 from .repairs import STEP
 from .trace_file import Event
 
@@ -53,7 +53,7 @@ class Callers:
         self._spans = spans
 
     @cached_property
-    def _tracks(self) -> dict[tuple[int | str | None, int | str | None], list[Event]]:
+    def _tracks(self) -> Tracks:
         return tracks(self._spans)
 
     @cached_property

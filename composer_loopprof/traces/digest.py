@@ -14,7 +14,7 @@ from .gpu import GpuDetail, GpuTotals, add_details, add_totals, describe_gpu
 from .idle import LOADER
 from .intervals import Intervals
 from .model import ModelWork, add_models, describe_model
-from .nesting import tracks, with_ancestors
+from .nesting import Tracks, parents_in, tracks, with_ancestors
 from .repairs import STEP
 from .trace_file import DEVICE_WORK, LAUNCHES, UNTIMED, Event, Trace
 
@@ -135,6 +135,10 @@ def digest(trace: Trace) -> Digest:
     spans = [event for event in trace.events if event.ph == "X"]
     steps = steps_in(spans)
     index = PhaseIndex(spans, steps)
+    on_host = (
+        e for e in spans if e.cat in _HOST_WORK and e.name != DATA_WAIT and not e.name.startswith(STEP)
+    )
+    operators = tracks(on_host)
     work, callers = DeviceWork(spans), Callers(spans)
     gpu, detail = describe_gpu(trace, spans, steps, work, callers) if work.kernels else (None, None)
     thread = (steps[0].pid, steps[0].tid) if steps else None
@@ -142,7 +146,7 @@ def digest(trace: Trace) -> Digest:
     return Digest(
         steps=len(steps),
         places=[PlaceTime(place, time / 1e6) for place, time in index.times.items()],
-        operators=add_up(Work(index.place_of(e), e.name, 1, own / 1e6) for e, own in _self_times(spans)),
+        operators=_operators(operators, index),
         kernels=add_up(Work(index.place_of(e), e.name, 1, (e.dur or 0.0) / 1e6) for e in work.kernels),
         gpu=gpu,
         has_all_rows=True,
@@ -151,7 +155,7 @@ def digest(trace: Trace) -> Digest:
         collectives=collectives_in(spans, steps, work, callers, lambda event: index.place_of(event)[0]),
         steps_s=Intervals.of(steps).seconds,
         data_s=Intervals.of(loads).seconds,
-        model=describe_model(trace, spans, steps, work),
+        model=describe_model(trace, operators, spans, steps, work),
         loader=loads[0].name if loads else "",
     )
 
@@ -198,15 +202,25 @@ class PhaseIndex:
         time = self._launches.get(event.ids().correlation) if event.cat in DEVICE_WORK else event.start
         if time is None:  # launched before the trace began, so in none of its phases
             return ("",)
+        return self.place_at(time)
+
+    def place_at(self, time: float) -> Place:
         index = bisect_right(self._times, time) - 1
         return self._places[index] if index >= 0 else self._outside
 
 
-def _self_times(spans: list[Event]) -> Iterable[tuple[Event, float]]:
-    work = (e for e in spans if e.cat in _HOST_WORK and e.name != DATA_WAIT and not e.name.startswith(STEP))
-    for track in tracks(work).values():
-        own = {id(event): event.dur or 0.0 for event in track}
-        for event, ancestors in with_ancestors(track):
-            if ancestors:
-                own[id(ancestors[-1])] -= event.dur or 0.0
-        yield from ((event, max(0.0, own[id(event)])) for event in track)
+def _operators(operators: Tracks, index: PhaseIndex) -> list[Work]:
+    """Adds up the host's calls by place and name, each without the calls inside it."""
+    rows: dict[tuple[Place, str], Work] = {}
+    for track in operators.values():
+        own = [event.dur or 0.0 for event in track]
+        for position, parent in enumerate(parents_in(track)):
+            if parent is not None:
+                own[parent] -= track[position].dur or 0.0
+        for event, microseconds in zip(track, own, strict=True):
+            key = index.place_at(event.ts or 0.0), event.name
+            row = rows.get(key) or rows.setdefault(key, Work(*key, 0, 0.0))
+            row.count += 1
+            if microseconds > 0:
+                row.self_s += microseconds / 1e6
+    return list(rows.values())

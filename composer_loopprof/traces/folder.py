@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..store.names import RECORDS
-from . import trace_file
 from .digest import Digest, digest, steps_in
+from .pieces import read_for_digest
 from .repairs import STEP
 
 _HEAD_BYTES = 2**16
@@ -64,7 +64,7 @@ def _is_trace(path: Path) -> bool:
 
 def digest_file(path: str) -> DigestedFile:
     """Reads one trace. Raises ValueError if it cannot."""
-    trace = trace_file.read(path)
+    trace = read_for_digest(path)
     names = (step.name.removeprefix(STEP) for step in steps_in([e for e in trace.events if e.ph == "X"]))
     steps = sorted(int(name) for name in names if re.fullmatch(r"\d{1,18}", name))
     rank = _number(trace.header, "rank")

@@ -3,17 +3,17 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
-from .assemble import DATA_WAIT, MODEL, MODULES
+from .assemble import MODEL, MODULES
 from .device_work import DeviceWork
 from .flops import FORMULAS, flops_of
-from .nesting import tracks, with_ancestors
-from .repairs import STEP
-from .trace_file import LAUNCHES, Event, Trace
+from .nesting import Tracks, parents_in, tracks
+from .trace_file import Event, Trace
 
 _NODE = "autograd::engine::evaluate_function: "
 _MOST_OPERATORS = 100
@@ -75,14 +75,12 @@ def _longest(rates: list[Rate]) -> list[Rate]:
     return sorted(rates, key=lambda rate: -rate.seconds)[:_MOST_OPERATORS]
 
 
-def describe_model(trace: Trace, spans: list[Event], steps: list[Event], work: DeviceWork) -> ModelWork:
-    walk = _Walk(trace, spans, work)
-    by_thread = tracks(
-        span
-        for span in spans
-        if span.cat in ("cpu_op", "module") or span.cat in LAUNCHES
-        if span.name != DATA_WAIT and not span.name.startswith(STEP)
-    )
+def describe_model(
+    trace: Trace, operators: Tracks, spans: list[Event], steps: list[Event], work: DeviceWork
+) -> ModelWork:
+    modules = [span for span in spans if span.cat == "module"]
+    walk = _Walk(trace, {module.name for module in modules}, work)
+    by_thread = tracks(chain(modules, *operators.values())) if modules else operators
     # The training thread comes first: on a GPU, another thread runs the backward pass of what it recorded.
     training = (steps[0].pid, steps[0].tid) if steps else None
     for thread in sorted(by_thread, key=lambda thread: thread != training):
@@ -156,10 +154,10 @@ class _Graph:
 class _Walk:
     """Goes through each thread's events, and charges their time and FLOPs to the modules around them."""
 
-    def __init__(self, trace: Trace, spans: list[Event], work: DeviceWork) -> None:
+    def __init__(self, trace: Trace, called: set[str], work: DeviceWork) -> None:
         types = trace.header.get(MODULES)
         self._types: dict[str, str] = types if isinstance(types, dict) else {}
-        self._called = {span.name for span in spans if span.cat == "module"}
+        self._called = called
         self._on_gpu = bool(work.kernels)
         self._device_s: defaultdict[int, float] = defaultdict(float)  # by launch
         collectives = set(map(id, work.collectives))
@@ -172,18 +170,37 @@ class _Walk:
         self._training_graph: _Graph | None = None
 
     def follow(self, track: list[Event]) -> None:
-        graph, latest_node = _Graph(), frozenset[str]()
+        parents = parents_in(track)
+        scopes = self._scopes(track, parents) if self._types else [_Scope()] * len(track)
+        # For each event, the counted call that it is in, and whether it is in an operator.
+        calls: list[_Counted | None] = [None] * len(track)
+        is_in_operator = [False] * len(track)
+        for index, (event, parent) in enumerate(zip(track, parents, strict=True)):
+            if parent is not None:
+                calls[index], is_in_operator[index] = calls[parent], is_in_operator[parent]
+            if event.name in FORMULAS:
+                calls[index] = self._count(event, scopes[index], calls[index])
+            if self._on_gpu:
+                if seconds := self._device_s.get(id(event)):
+                    self._operators_s += seconds
+                    self._seconds[scopes[index]] += seconds
+                    if call := calls[index]:
+                        call.seconds += seconds
+            elif not is_in_operator[index] and event.name.startswith("aten::"):
+                self._operators_s += (event.dur or 0.0) / 1e6
+                is_in_operator[index] = True
+
+    def _scopes(self, track: list[Event], parents: list[int | None]) -> list[_Scope]:
+        """Says whose work each event is. On a CPU, it also charges the time of each module and node."""
+        graph, latest_node, nobodys = _Graph(), frozenset[str](), _Scope()
         training_graph = self._training_graph = self._training_graph or graph
-        # For each open event: its scope, the counted call that it is in, and whether it is in an operator.
-        stack: list[tuple[_Scope, _Counted | None, bool]] = [(_Scope(), None, False)]
-        for index, (event, ancestors) in enumerate(with_ancestors(track)):
-            del stack[len(ancestors) + 1 :]
-            outer, counted, is_in_operator = stack[-1]
-            scope, seconds = outer, (event.dur or 0.0) / 1e6
+        scopes: list[_Scope] = []
+        for index, (event, parent) in enumerate(zip(track, parents, strict=True)):
+            scope = outer = nobodys if parent is None else scopes[parent]
             if event.cat == "module":
                 modules = outer.modules | self._holders(event.name, outer)
                 if outer.is_backward and not outer.is_recomputed:  # not the node that asked for it
-                    modules = self._holders(event.name, _Scope())
+                    modules = self._holders(event.name, nobodys)
                 scope = _Scope(modules, outer.is_backward, is_recomputed=outer.is_backward)
             elif event.name.startswith(_NODE):
                 # A node without a number adds up the gradient that the one before it gave. One inside
@@ -191,21 +208,13 @@ class _Walk:
                 if (number := _node_number(track, index)) >= 0:
                     latest_node = (graph if outer.is_backward else training_graph).modules_of(number)
                 scope = _Scope(latest_node, is_backward=True)
-            elif self._types and event.cat == "cpu_op" and outer.is_backward == outer.is_recomputed:
+            elif event.cat == "cpu_op" and outer.is_backward == outer.is_recomputed:
                 graph.add(_sequence_number(event), outer.modules)
-            if event.name in FORMULAS:
-                counted = self._count(event, scope, counted)
-            if self._on_gpu:
-                seconds = self._device_s.get(id(event), 0.0)
-                self._operators_s += seconds
-                if counted:
-                    counted.seconds += seconds
-            else:
-                self._seconds[outer] -= seconds
-                if not is_in_operator and event.name.startswith("aten::"):
-                    self._operators_s, is_in_operator = self._operators_s + seconds, True
-            self._seconds[scope] += seconds
-            stack.append((scope, counted, is_in_operator))
+            if scope is not outer and not self._on_gpu:
+                self._seconds[outer] -= (event.dur or 0.0) / 1e6
+                self._seconds[scope] += (event.dur or 0.0) / 1e6
+            scopes.append(scope)
+        return scopes
 
     def _holders(self, name: str, outer: _Scope) -> frozenset[str]:
         """Gives a module, and those that hold it. A shared one counts for its caller, not for its owner."""

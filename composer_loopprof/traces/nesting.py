@@ -3,31 +3,53 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from .trace_file import Event, metadata
 
 SIDE_TRACK_STRIDE = 10_000_000  # above any thread id
+_HALF_A_NANOSECOND = 0.0005  # in microseconds; a trace has no finer times
 _FRAME = "python_function"
 # Of two spans that cross, the one that ranks lower moves to a side track.
 _RANK = {"marker": 0, "gpu_user_annotation": 0, "user_annotation": 1}
 
+# Spans by process and thread.
+Tracks = dict[tuple[int | str | None, int | str | None], list[Event]]
 
-def tracks(events: Iterable[Event]) -> dict[tuple[int | str | None, int | str | None], list[Event]]:
+
+def tracks(events: Iterable[Event]) -> Tracks:
     """The spans of each thread, parents before their children."""
     spans = defaultdict(list)
     for event in events:
         if event.ph == "X":
             spans[event.pid, event.tid].append(event)
     for track in spans.values():
-        track.sort(key=lambda event: (event.ts, -(event.dur or 0.0)))
+        # Two stable sorts are quicker than one by pairs.
+        track.sort(key=lambda event: event.dur or 0.0, reverse=True)
+        track.sort(key=attrgetter("ts"))
     return spans
 
 
-def with_ancestors(track: Iterable[Event]) -> Iterator[tuple[Event, list[Event]]]:
+def parents_in(track: list[Event]) -> list[int | None]:
+    """Gives the position of each span's parent in a sorted track."""
+    parents: list[int | None] = []
+    stack: list[int] = []
+    ends: list[float] = []
+    for position, event in enumerate(track):
+        start = event.ts or 0.0
+        while ends and ends[-1] - start < _HALF_A_NANOSECOND:
+            del stack[-1], ends[-1]
+        parents.append(stack[-1] if stack else None)
+        stack.append(position)
+        ends.append(start + (event.dur or 0.0))
+    return parents
+
+
+def with_ancestors(track: list[Event]) -> Iterator[tuple[Event, list[Event]]]:
     """Each span of a sorted track with the spans around it, outermost first."""
     stack: list[Event] = []
-    for event in track:
-        while stack and stack[-1].end <= event.start:
+    for event, parent in zip(track, parents_in(track), strict=True):
+        while stack and (parent is None or stack[-1] is not track[parent]):
             stack.pop()
         yield event, stack
         stack.append(event)

@@ -5,10 +5,11 @@ import io
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
@@ -29,7 +30,7 @@ _OLD_CATEGORIES = {
     "Memcpy": "gpu_memcpy",
     "Memset": "gpu_memset",
 }
-_NO_ARGS = Raw(b"{}")
+NO_ARGS = Raw(b"{}")
 _GZIP = b"\x1f\x8b"
 
 # Bounded, so that sums stay finite.
@@ -50,7 +51,7 @@ class Event(Struct, omit_defaults=True, gc=False):
     id: int | str | None = None
     bp: str | None = None
     s: str | None = None
-    args: Raw = _NO_ARGS
+    args: Raw = NO_ARGS
 
     @property
     def start(self) -> float:
@@ -115,54 +116,74 @@ def metadata(name: str, pid: int | str | None, tid: int | str | None, /, **argum
 
 def read(location: str) -> Trace:
     """Reads the trace at a path or a URL. Raises ValueError, with the file's name, if it cannot."""
+    with opened(location) as file:
+        return parse(file.read())
+
+
+@contextmanager
+def opened(location: str) -> Iterator[IO[bytes]]:
+    """Opens a trace's JSON. Whatever goes wrong in reading it becomes a ValueError with the file's name."""
     try:
         with io.BytesIO(read_url(location)) if is_url(location) else open(location, "rb") as file:
-            return parse(read_json(file, MAX_JSON_BYTES))
+            yield _unpacked(file, MAX_JSON_BYTES)
     except (ValueError, OSError, EOFError, RecursionError, zlib.error, msgspec.DecodeError) as error:
         raise ValueError(f"{location} cannot be read as a trace: {error}") from None
 
 
 def read_json(file: IO[bytes], limit: int) -> bytes:
-    """Reads a plain or gzipped file. It is measured first, so one past the limit takes no memory."""
+    return _unpacked(file, limit).read()
+
+
+def _unpacked(file: IO[bytes], limit: int) -> IO[bytes]:
+    """Opens a plain or gzipped file. It is measured first, so one past the limit takes no memory."""
     is_gzipped = file.read(len(_GZIP)) == _GZIP
     file.seek(0)
-    content = gzip.GzipFile(fileobj=file, mode="rb") if is_gzipped else file
+    content = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzipped else file
     content.seek(limit)
     if content.read(1):
         raise ValueError(f"it holds more than the limit of {limit // 10**6:,} MB of JSON")
     content.seek(0)
-    return content.read()
+    return content
 
 
 def parse(content: bytes) -> Trace:
     """Parses a trace in the object or the array form. Every span becomes one complete event."""
-    if content.startswith(_GZIP):
-        content = gzip.decompress(content)
+    return cleaned(decode(gzip.decompress(content) if content.startswith(_GZIP) else content))
+
+
+def decode(content: bytes) -> Trace:
+    """Gives the events as they stand in the file."""
     if not content.isascii():
         content = content.decode(errors="replace").encode()
     try:
-        return _parse_valid(content)
+        return _decode_valid(content)
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
         content = _ONE_EVENT.sub(_mend_event, content)
-        return _parse_valid(_TRACE_NAME.sub(b'"traceName": ""', content))
+        return _decode_valid(_TRACE_NAME.sub(b'"traceName": ""', content))
 
 
-def _parse_valid(content: bytes) -> Trace:
+def _decode_valid(content: bytes) -> Trace:
     is_array = re.match(rb"\s*\[", content)
     parts = {"traceEvents": Raw(content)} if is_array else msgspec.json.decode(content, type=dict[str, Raw])
     if "traceEvents" not in parts:
         raise ValueError("it has no traceEvents")
     events = msgspec.json.decode(parts.pop("traceEvents"), type=list[Event])
-    header = {key: msgspec.json.decode(value) for key, value in parts.items()}
+    return Trace({key: msgspec.json.decode(value) for key, value in parts.items()}, events)
+
+
+def cleaned(trace: Trace) -> Trace:
+    """Joins begin and end events, renames old categories, and drops events that have no time."""
+    header, events = trace.header, trace.events
     msgspec.convert(header.get("baseTimeNanoseconds") or 0, _Nanoseconds, strict=False)
     _join_pairs([event for event in events if event.ph in ("B", "E")])
     untimed = msgspec.convert(header.get(UNTIMED, 0), int)
     first = min((event.ts for event in events if event.ts), default=0.0)
     kept = []
     for event in events:
-        event.cat = _OLD_CATEGORIES.get(event.cat or "", event.cat)
+        if event.cat in _OLD_CATEGORIES:
+            event.cat = _OLD_CATEGORIES[event.cat]
         if event.cat in DEVICE_WORK and event.ph == "X" and not _is_timed(event, first):
             untimed += event.cat == "kernel"
         elif event.ph != "E" and (event.ts is not None or event.ph == "M"):
