@@ -13,6 +13,15 @@ import pytest
 from tests.support.processes import ROOT
 
 UV = (sys.executable, "-m", "uv", "--quiet")
+PLAIN_SCRIPT = """import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for batch in torch.utils.data.DataLoader(torch.ones(60, 4)):
+    model(batch).sum().backward()
+    optimizer.step()
+    ranks = sorted(range(200_000), key=str)
+"""
 
 
 def run(*command, status=0, **options):
@@ -82,3 +91,8 @@ def test_it_trains_with_the_extra_and_reports_without(source, repository, wheel,
     assert "</html>" in run(loopprof, "report", "runs/quickstart", "--format=html").stdout
     (line,) = run(loopprof, "train", "quickstart.yaml", status=2).stderr.splitlines()
     assert "composer_loopprof[composer]" in line
+
+    Path("plain.py").write_text(PLAIN_SCRIPT)
+    assert "plain.py:8" in run(loopprof, "run", "--folder", "plain", "plain.py").stdout
+    findings = json.loads(run(loopprof, "report", "plain", "--format=json").stdout)["findings"]
+    assert [row["where"]["line"] for row in findings if row["kind"] == "slow_code"] == [8]
