@@ -85,6 +85,14 @@ class Samples:
         """Gives the mask of the entries whose stack passes the test."""
         return np.isin(self.entries["stack"], [stack for stack, one in self.blames.items() if test(one)])
 
+    def are_in_gc_collect(self) -> np.ndarray:
+        """Gives the mask of the entries in `gc.collect`. A library's gc callback hides that call's name."""
+        return self.have(
+            lambda one: (
+                one.calls == "gc.collect" or "gc.collect(" in self.sources.get((one.file, one.line), "")
+            )
+        )
+
     def lines(self) -> list[Line]:
         """Sums the entries by line, largest first."""
         groups = defaultdict(list)

@@ -84,7 +84,7 @@ def test_a_frame_that_unpacks_past_the_limit(loopprof, monkeypatch):
 @both_commands
 def test_too_little_memory(loopprof, command, monkeypatch):
     Path("t.json").write_text("[]")
-    monkeypatch.setattr("composer_loopprof.traces.trace_file.parse", lambda content: bytearray(2**62))
+    monkeypatch.setattr("composer_loopprof.traces.trace_file.decode", lambda content: bytearray(2**62))
     assert_refused(loopprof(command, "t.json"), "out of memory")
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import time
 
 import pytest
@@ -108,10 +109,14 @@ def test_a_slowdown_names_the_line_that_grows(profiler):
     assert [finding["where"] for finding in of_kind(report, "slowdown")] == [where("wait")]
 
 
-def test_a_call_of_the_garbage_collector_is_one_finding_with_its_line(profiler):
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_call_of_the_garbage_collector_is_one_finding_with_its_line(profiler, request, has_callback):
     def collect(step):
         gc.collect()  # line: collect
 
+    if has_callback:  # a library's, as JAX and Hypothesis have; the samples then land in it
+        gc.callbacks.append(callback := logging.getLogger("unheard").debug)
+        request.addfinalizer(lambda: gc.callbacks.remove(callback))
     report = train(profiler, BATCHES[:8], collect)
     assert of_kind(report, "gc_pauses")[0]["where"]["line"] == line("collect", __file__)
     assert not of_kind(report, "slow_code")

@@ -20,7 +20,8 @@ def test_operators_lie_in_phases_and_callbacks_and_those_in_steps():
     [path] = trace_paths("run")
     parents = {span["name"]: around for span, around in with_parents(path)}
 
-    assert (parents["aten::tanh"][0], parents["aten::tanh"][-1]) == ("ProfilerStep#4", "forward")
+    step, *_, phase, module = parents["aten::tanh"]
+    assert (step, phase, module) == ("ProfilerStep#4", "forward", "(model)")
     assert parents["aten::stack"][0] == "ProfilerStep#4"
     assert parents["data"] == ["ProfilerStep#4"]
     assert parents["aten::erf"] == ["ProfilerStep#4", "At.batch_end"]

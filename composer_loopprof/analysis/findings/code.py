@@ -55,7 +55,7 @@ def _from_samples(cost: Cost, context: Context) -> Iterator[Finding]:
 def _suspects(cost: Cost, context: Context) -> Samples:
     """Gives the samples that are not arithmetic, each with the seconds that it cost the whole run."""
     stream, samples = cost.stream, samples_in(cost)
-    samples = samples[~samples.have(lambda one: one.calls == "gc.collect")]  # a part of its own
+    samples = samples[~samples.are_in_gc_collect()]  # a part of its own
     host = stream.phases[:, PHASES.index(cost.phase)]
     parts = []
     for rows, lost_s in (

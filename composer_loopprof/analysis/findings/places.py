@@ -22,7 +22,7 @@ def samples_in(cost: Cost) -> Samples:
     """Gives the samples of one part of a stream. A phase's leave out those of its callbacks."""
     samples, labels = cost.stream.samples, cost.stream.record.labels
     if cost.kind == "gc":
-        return samples[samples.have(lambda one: one.calls == "gc.collect")]
+        return samples[samples.are_in_gc_collect()]
     if cost.phase not in PHASES:
         return samples[np.zeros(len(samples), bool)]
     samples = samples.in_phase(cost.phase)

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from benchmarks.simulated import write_run
 from composer_loopprof import Profiler, cyclic_schedule, load
+from composer_loopprof.analysis.report import empty_report
 from composer_loopprof.views.closing import closing_words
 from tests.support import browser, forked
 from tests.support.processes import tensorboard, wait_for
@@ -228,9 +229,8 @@ def test_a_replaced_folder_is_all_new(board, choose):
     ("traces", "logs"), [("run/own", "run"), ("run_traces", "."), ("/elsewhere/traces", "run")]
 )
 def test_the_closing_command_names_a_folder_that_holds_the_run_and_is_never_the_root(traces, logs):
-    assert (
-        Path(shlex.split(closing_words({}, [], 1, "run", traces, 1))[-1]).absolute() == Path(logs).absolute()
-    )
+    words = shlex.split(closing_words({}, empty_report([]), 1, "run", traces, 1))
+    assert Path(words[-1]).absolute() == Path(logs).absolute()
 
 
 def test_from_an_empty_log_folder_to_a_stopped_tensorboard(chromium, capsys):
