@@ -61,8 +61,10 @@ def test_a_fork_while_it_starts(monkeypatch):
         assert is_starting.wait(60)
         children.append(os.fork())
         if children == [0]:
-            time.sleep(600)
-            os._exit(0)
+            try:
+                time.sleep(600)
+            finally:
+                os._exit(0)
 
     monkeypatch.setattr(subprocess.os, "pipe", slow_pipe)
     monkeypatch.setattr("composer_loopprof.tracing.saver.PATIENCE_S", 60)

@@ -29,7 +29,7 @@ def test_python_examples_run(page, warned):
 def test_the_readmes_example_runs():
     exec(blocks(PAGES[0], "python")[0], {"model": Model(), "loader": loader(8)})
     [record] = Path().rglob("*.record")
-    assert len(load(record.parents[1]).to_dict()["traces"]) == 2
+    assert load(record.parents[1]).to_dict()["streams"]["train"]["steps"] == 16
 
 
 def test_the_guides_commands_run():
