@@ -6,10 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from composer_loopprof import load
+from composer_loopprof.store import frames
+from composer_loopprof.store.schema import Chunk
+from composer_loopprof.tensorboard_plugin.log_folder import LogFolder
 from tests.support import browser
 from tests.views.page.reading import painted
 
-from .measure import interleaved, show
+from .measure import Estimate, interleaved, show
 from .simulated import write_run
 
 SHORT, LONG = 20_000, 1_000_000
@@ -42,6 +45,18 @@ def write_page(folder, steps):
     return file, loaded - began, time.perf_counter() - loaded
 
 
+def tab_seconds(run):
+    """How long the tab takes to make a run's page at first, and again when its record has grown."""
+    logs, (record,) = LogFolder(str(run)), run.rglob("*.record")
+    seconds = []
+    for _ in range(2):
+        began = time.perf_counter()
+        logs.page(".", "", None)
+        seconds.append(time.perf_counter() - began)
+        frames.append(record, Chunk(warnings=["news"]))
+    return seconds
+
+
 def opening_ms(tab, file):
     tab.goto("about:blank")
     tab.goto(file.as_uri())
@@ -66,6 +81,7 @@ def main():
         is_named = step in tab.locator("#steps .note").first.inner_text()
         is_drawn = painted(tab, "steps", "checkpoint") > 0
         errors = tab.errors + tab.blocked
+        refresh = Estimate.of([again / first for first, again in map(tab_seconds, [files[LONG].parent] * 5)])
 
     rows = []
     for name, of in measures.items():
@@ -76,6 +92,7 @@ def main():
     rows.append(
         ("making the page, against reading the record", result, "at most 0.5x", making <= reading / 2)
     )
+    rows.append(("the tab's refresh, against its first reading", f"{refresh:.2f|x}", "", None))
     spike = f"one step {SPIKE_S * 1000:.0f} ms longer, at full view"
     rows.append((spike, f"drawn: {is_drawn}, named: {is_named}", "both", is_drawn and is_named))
     rows.append(("console errors and outside requests", len(errors), "0", not errors))

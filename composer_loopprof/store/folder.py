@@ -4,6 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from .chunks import ChunkCache
 from .names import RECORDS, is_url
 from .notes import CycleNote
 from .reader import Record, read_notes, read_record
@@ -17,10 +18,17 @@ MAX_RECORD_BYTES = 2 * 10**9
 class RunFolder:
     """The runs in a folder. Raises ValueError if there is none; lesser damage is listed in `damage`."""
 
-    def __init__(self, location: str, local: Path | None = None, only_rank: int | None = None) -> None:
+    def __init__(
+        self,
+        location: str,
+        local: Path | None = None,
+        only_rank: int | None = None,
+        cache: ChunkCache | None = None,
+    ) -> None:
         self.location = location
         self.is_remote = is_url(location)
         self.is_copy = self.is_remote and local is None
+        self._cache = None if self.is_copy else cache  # each copy has a new path
         self.damage: list[str] = []
         self.path = local or (self._download() if self.is_remote else Path(os.path.expanduser(location)))
         if not self.path.is_dir():
@@ -64,7 +72,7 @@ class RunFolder:
         if sum(attempt.path.stat().st_size for attempt in attempts) > MAX_RECORD_BYTES:
             limit = f"the limit of {MAX_RECORD_BYTES // 10**6:,} MB"
             raise ValueError(f"a rank's record in {self.location} is larger than {limit}")
-        return read_record(attempts, self._note_damage)
+        return read_record(attempts, self._note_damage, self._cache)
 
     def notes(self, run: Run) -> list[CycleNote]:
         return [

@@ -65,6 +65,11 @@ def write_at(path: Path, size: int, frames: bytes | bytearray) -> None:
 
 def read(path: Path, content: type[T]) -> Iterator[T]:
     """Each whole frame. A torn tail ends the file quietly; other damage raises after the good frames."""
+    return (one for one, _ in read_from(path, content, 0))
+
+
+def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int]]:
+    """Yields each frame from the byte `start` on, with the byte at which it ends."""
     decoder = msgspec.msgpack.Decoder(content)
     with path.open("rb") as file:
         preamble = file.read(_PREAMBLE.size)
@@ -75,6 +80,7 @@ def read(path: Path, content: type[T]) -> Iterator[T]:
                 f"{path} has format {version}, and this release reads up to {FORMAT}; "
                 "upgrade composer_loopprof"
             )
+        file.seek(max(start, _PREAMBLE.size))
         while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
             damage = f"{path} is damaged after byte {file.tell() - _LENGTH.size}"
             length, inverted = _LENGTH.unpack(prefix)
@@ -83,6 +89,6 @@ def read(path: Path, content: type[T]) -> Iterator[T]:
             if len(packed := file.read(length)) < length:
                 return
             try:
-                yield decoder.decode(zlib.decompressobj().decompress(packed, _MAX_FRAME_BYTES))
+                yield decoder.decode(zlib.decompressobj().decompress(packed, _MAX_FRAME_BYTES)), file.tell()
             except (zlib.error, msgspec.DecodeError):
                 raise DamagedFile(damage) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +11,10 @@ from msgspec import msgpack, structs
 
 from ..text import counted, duration
 from . import frames, live
+from .chunks import ChunkCache, read_chunks
 from .notes import CycleNote
 from .runs import AttemptFile
-from .schema import INTERNED, ROW, TABLES, Chunk, Event, Header, LabelInfo, SlowStep, Stack, unpack
+from .schema import INTERNED, ROW, TABLES, Chunk, Event, Header, LabelInfo, SlowStep, Stack
 
 T = TypeVar("T")
 
@@ -67,13 +68,15 @@ class Record:
         return np.ascontiguousarray(self.calls["label"])
 
 
-def read_record(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> Record:
-    joined = _Joined()
+def read_record(
+    attempts: list[AttemptFile], on_damage: Callable[[str], None], cache: ChunkCache | None = None
+) -> Record:
+    joined, read = _Joined(), cache.read if cache else read_chunks
     for attempt in attempts:
         # Before the record, which is written first.
         beat = live.read(live.heartbeat_path(attempt.path), live.Heartbeat)
         delay = attempt.header.started - attempts[0].header.started
-        events = joined.add(_frames(attempt.path, Chunk, on_damage), attempt.header, delay)
+        events = joined.add(_until_damage(attempt.path, read, on_damage), attempt.header, delay)
         for line in _gaps(events, beat[0].calls_ended if beat else 0):
             on_damage(f"{attempt.path} {line}")
         if attempt is attempts[-1] and _breaks_off(attempt, events):
@@ -115,9 +118,8 @@ class _Joined:
             for stream in chunk.streams:
                 self._loaders[stream.name] = stream.loader
                 ids["stream"].append(list(self._loaders).index(stream.name))
-            for name, dtype in TABLES.items():
-                if packed := getattr(chunk, name):
-                    self._buffers[name] += unpack(packed, dtype)
+            for name, buffer in self._buffers.items():
+                buffer += getattr(chunk, name)
             for step in chunk.slow_steps:
                 spans = [(ids["label"][label], start, length) for label, start, length in step.spans]
                 self._slow_steps.append(SlowStep(first_row + step.row, spans))
@@ -191,12 +193,15 @@ def _renumber(table: np.ndarray, ids: dict[str, list[int]], shifts: dict[str, fl
 
 def read_notes(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> list[CycleNote]:
     paths = [attempt.path.with_suffix(".cycles") for attempt in attempts]
-    return [note for path in paths if path.exists() for note in _frames(path, CycleNote, on_damage)]
+    read = partial(frames.read, content=CycleNote)
+    return [note for path in paths if path.exists() for note in _until_damage(path, read, on_damage)]
 
 
-def _frames(path: Path, content: type[T], on_damage: Callable[[str], None]) -> Iterator[T]:
+def _until_damage(
+    path: Path, read: Callable[[Path], Iterator[T]], on_damage: Callable[[str], None]
+) -> Iterator[T]:
     try:
-        yield from frames.read(path, content)
+        yield from read(path)
     except frames.DamagedFile as error:
         on_damage(str(error))
     except OSError as error:

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
+from ..store.chunks import ChunkCache
 from ..store.names import RECORDS, TRACES, is_inside, is_url
 from ..text import storable
 from ..traces.folder import holds_traces, traces_in
@@ -29,7 +30,7 @@ class LogFolder:
         self._next_search = float("-inf")
         self._search_lock = threading.Lock()
         self._lock = threading.Lock()
-        self._cached_page = lru_cache(maxsize=8)(Page)
+        self._cached_page = lru_cache(maxsize=8)(partial(Page, self._location, ChunkCache()))
 
     def run_folders(self) -> dict[str, str]:
         """The run folders by name, the most recently started first."""
@@ -65,9 +66,9 @@ class LogFolder:
             raise FileNotFoundError("The log folder has no such run folder.")
         with self._lock:  # a long run's record is large, so one is read at a time
             version = _version(folder)
-            page = self._cached_page(self._location, folder, started, rank, version)
+            page = self._cached_page(folder, started, rank, version)
             if state := page.new_state():
-                return self._cached_page(self._location, folder, started, rank, f"{version} {state}")
+                return self._cached_page(folder, started, rank, f"{version} {state}")
             return page
 
 

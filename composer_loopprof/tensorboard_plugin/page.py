@@ -7,6 +7,7 @@ from typing import Any
 from ..analysis.results import Analysis
 from ..analysis.sections.run import run_name
 from ..analysis.status import RankStatus, job_state, launch_statuses
+from ..store.chunks import ChunkCache
 from ..store.folder import RunFolder
 from ..store.names import is_inside, is_url
 from ..store.runs import Run
@@ -22,12 +23,14 @@ class Page:
     A run is chosen by when it `started`, since its number changes when an earlier one is deleted.
     """
 
-    def __init__(self, log_folder: str, folder: str, started: str, rank: int | None, version: str) -> None:
+    def __init__(
+        self, log_folder: str, cache: ChunkCache, folder: str, started: str, rank: int | None, version: str
+    ) -> None:
         self.version = version
         self._log_folder, self._is_remote = Path(log_folder), is_url(folder)
         self._choices: dict[str, list[Any]] = {"runs": [], "ranks": []}
         try:
-            analysis = self._analyse(folder, started, rank)
+            analysis = self._analyse(folder, started, rank, cache)
         except Exception as error:
             analysis = failed(error)
         cycles = trace_links(analysis.report, log_folder)
@@ -35,14 +38,14 @@ class Page:
         self._cycles = {cycle.id: cycle for cycle in cycles}
         self._statuses = analysis.statuses
 
-    def _analyse(self, folder: str, started: str, rank: int | None) -> Analysis:
+    def _analyse(self, folder: str, started: str, rank: int | None, cache: ChunkCache) -> Analysis:
         if reason := refusal(folder):
             raise ValueError(reason)
         if not started and any(traces_in(Path(folder))):
             analysis = analyse(folder, None, rank)
             self._choices["ranks"] = analysis.report["trace"]["ranks"]
             return analysis
-        opened = RunFolder(folder)
+        opened = RunFolder(folder, cache=cache)
         self._choices["runs"] = [{**run_name(opened.runs, run), "key": _key(run)} for run in opened.runs]
         chosen = {_key(run): run for run in opened.runs}.get(started) if started else opened.run()
         if chosen is None:
