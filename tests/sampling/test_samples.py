@@ -71,6 +71,15 @@ def test_a_line_has_its_phase_source_call_and_waiting(profiler):
         assert sum(row["seconds"] for row in hot_lines(report, phase=name)) <= 1.001 * phase["total_s"]
 
 
+@on_linux
+def test_a_long_call_that_holds_the_gil_computes(profiler):
+    def add_up(step):
+        return sum(range(8_000_000 * (step % 4 == 3)))
+
+    (row,) = hot_lines(train(profiler, BATCHES, add_up), function="add_up")
+    assert row["waiting_s"] < 0.3 * row["seconds"]
+
+
 def test_every_format_has_the_line_after_its_file_is_gone(profiler, loopprof):
     source = Path("slow.py").absolute()
     source.write_text("import time\ndef log(step):\n    time.sleep(0.02)  # =<b>\x1b[31m\n")

@@ -8,6 +8,8 @@ from contextlib import suppress
 
 _LOOK_EVERY_S = 0.2
 _BUSY_SHARE = 0.3
+# A sample that is this late was kept waiting by a call that holds the GIL.
+_LATE_S = 0.02
 
 
 class Activity:
@@ -16,7 +18,7 @@ class Activity:
     def __init__(self) -> None:
         self._thread = threading.get_native_id()
         self._status: int | None = None
-        self._cpu_before = self._before = 0.0
+        self._cpu_at_last_sample = self._cpu_before = self._before = 0.0
 
     def __enter__(self) -> None:
         with suppress(OSError):
@@ -28,16 +30,20 @@ class Activity:
                 os.close(self._status)
 
     def watch(self) -> None:
+        self._cpu_at_last_sample = self._cpu_before
         if self._status is not None:
             with suppress(OSError):
                 self._cpu_before, self._before = _cpu_s(self._thread), time.monotonic()
 
-    def is_waiting(self) -> bool | None:
+    def is_waiting(self, late_s: float) -> bool | None:
         if self._status is None:
             return None
         try:
-            cpu_s = _cpu_s(self._thread) - self._cpu_before
-            if cpu_s > 0.9 * (time.monotonic() - self._before):
+            cpu_s = _cpu_s(self._thread)
+            if cpu_s - self._cpu_before > 0.9 * (time.monotonic() - self._before):
+                return False
+            # After such a call, the thread may wait its turn behind all the threads that it held up.
+            if _LATE_S < late_s < 2 * (cpu_s - self._cpu_at_last_sample):
                 return False
             # Reading frees the GIL, so a thread that waited only for us is running again.
             return os.pread(self._status, 100, 0).rpartition(b") ")[2][:1] != b"R"

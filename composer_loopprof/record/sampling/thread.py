@@ -117,11 +117,11 @@ class SamplingThread:
             # A call that holds the GIL makes us late. We then find the loop just behind that call, and the
             # sample stands for every moment that has passed.
             now, seconds = max(due, time.monotonic()), 0.0
+            sample.is_waiting = self._activity.is_waiting(late_s=now - due)
             while due <= now:
                 interval = self._interval_s(due)
                 seconds += interval
                 due += interval * self._random.uniform(0.5, 1.5)  # never in step with the loop
-            sample.is_waiting = self._activity.is_waiting()
             sample.is_exact, sample.seconds = is_exact, seconds
             self._afterwards(sample)
 
