@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
-BENCHMARKS ?= whole_job untraced cycles release footprint report reading finishing quickstart hosts findings sampling ranks page
+BENCHMARKS ?= whole_job untraced cycles release footprint report reading finishing quickstart hosts findings casebook sampling ranks page
 GPU_PYTHON ?= $(BIN)/python
 ROUNDS ?= 200
 SEED ?= 0

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _OF_THE_TRAINING_LOOP = {"backward", "iterate", "zero_grad"}
+# Up to here, a loop only spells out a few named parts, such as attention's query, key and value.
+_FEW_TURNS = 4
 
 
 class Loop(NamedTuple):
@@ -17,7 +19,7 @@ class Loop(NamedTuple):
 
 
 class Loops:
-    """Finds loops over data: not the training loop, nor one that calls each of a model's layers.
+    """Finds loops over data: not the training loop, one that calls each of a model's layers, or a short one.
 
     It reads the user's files. Where they are gone or have changed, it knows only loops of one recorded line.
     """
@@ -46,6 +48,8 @@ class Loops:
 
 def _is_over_data(loop: ast.AST) -> bool:
     clauses = getattr(loop, "generators", [loop] if isinstance(loop, ast.For) else [])
+    if clauses and all(_has_few_turns(clause.iter) for clause in clauses):
+        return False
     variables = {name for clause in clauses for name in _names(clause.target)}
     for callee in (node.func for node in ast.walk(loop) if isinstance(node, ast.Call)):
         if isinstance(callee, ast.Attribute):
@@ -54,6 +58,17 @@ def _is_over_data(loop: ast.AST) -> bool:
         elif variables & _names(callee):  # layer(x), or self.layers[i](x)
             return False
     return True
+
+
+def _has_few_turns(iterable: ast.expr) -> bool:
+    match iterable:
+        case ast.Tuple(parts) | ast.List(parts):
+            return len(parts) <= _FEW_TURNS and not any(isinstance(part, ast.Starred) for part in parts)
+        case ast.Call(ast.Name("range"), [ast.Constant(int(turns))]):
+            return turns <= _FEW_TURNS
+        case ast.Call(ast.Attribute(attr="chunk"), [ast.Constant(int(turns)), *_]):
+            return turns <= _FEW_TURNS
+    return False
 
 
 def _names(node: ast.AST) -> set[str]:
