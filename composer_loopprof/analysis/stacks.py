@@ -27,6 +27,7 @@ _MODEL_FILES = re.compile(r"torch/(nn|autograd|optim|amp|distributed|_dynamo|_in
 _FILES_OF_NO_ARITHMETIC = re.compile(
     r"torch/(serialization|utils/(data|tensorboard)|cuda/memory)|torchmetrics/"
 )
+_FETCHER = re.compile(r"torch.utils.data._utils.fetch")  # with either kind of slash
 _TENSOR_PACKAGES = ("torch", "einops", "triton", "flash_attn", "xformers", "apex", "deepspeed", "accelerate")
 # A direct call into any other compiled module may well be a custom kernel.
 _OTHER_COMPILED = {*sys.stdlib_module_names, "numpy", "scipy", "pandas", "cv2", "PIL", "h5py", "pyarrow"}
@@ -85,11 +86,21 @@ def _name(frame: Frame) -> str:
 
 
 def _calls(beneath: Stack) -> str | None:
-    in_python = [frame for frame in beneath if frame.file != NATIVE]
-    if in_python:
+    if in_python := _past_iterators([frame for frame in beneath if frame.file != NATIVE]):
         frame = next((one for one in in_python if not _WRAPPER.search(one.function)), in_python[0])
         return f"{frame.package}.{frame.function}"
     return beneath[0].function if beneath and beneath[0].function not in (OPERATOR, UNNAMED) else None
+
+
+def _past_iterators(frames: list[Frame]) -> list[Frame]:
+    """Leaves out what only hands a batch on, such as a progress bar, so that the dataset is named."""
+    if not frames or not frames[0].function.endswith(("__iter__", "__next__")):
+        return frames
+    fetches = [at for at, frame in enumerate(frames) if _FETCHER.search(frame.file)]
+    if fetches and fetches[-1] + 1 < len(frames):
+        return frames[fetches[-1] + 1 :]
+    loader = next((at for at, frame in enumerate(frames) if frame.package == "torch"), 0)
+    return frames[loader:]
 
 
 def _work(beneath: Stack) -> Work:

@@ -75,8 +75,13 @@ def _fold(modules: list[ModuleRow]) -> list[Folded]:
 
 
 def modules_line(modules: list[ModuleRow]) -> list[str]:
-    listed = "; ".join(f"{row.name} {share:.0%}" for row, share in costliest(modules, 3))
+    listed = "; ".join(f"{_label(row)} {share:.0%}" for row, share in costliest(modules, 3))
     return paragraph(f"Costliest modules: {listed}.", "  ", "    ") if listed else []
+
+
+def _label(row: Folded) -> str:
+    """Adds the type where the name does not tell it: `main.*` may be a Sequential's convolutions or norms."""
+    return f"{row.name} ({row.type})" if row.name.endswith("*") else row.name
 
 
 def modules_table(modules: list[ModuleRow], most: int = 8) -> list[str]:

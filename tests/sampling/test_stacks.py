@@ -39,6 +39,26 @@ def test_the_users_deepest_line_is_blamed(beneath, calls, work):
     assert (blamed.line, blamed.function, blamed.calls, blamed.work) == (4, "on_step", calls, work)
 
 
+BAR = library("tqdm/std.py", "tqdm.__iter__")
+LOADER = library("torch/utils/data/dataloader.py", "_BaseDataLoaderIter.__next__")
+FETCH = library("torch/utils/data/_utils/fetch.py", "_MapDatasetFetcher.fetch")
+DATASET = library("torchvision/datasets/mnist.py", "MNIST.__getitem__")
+
+
+@pytest.mark.parametrize(
+    ("beneath", "calls"),
+    [
+        ([BAR, LOADER, FETCH, DATASET], "torchvision.MNIST.__getitem__"),
+        ([LOADER, FETCH, DATASET], "torchvision.MNIST.__getitem__"),
+        ([BAR, LOADER, FETCH], "torch._BaseDataLoaderIter.__next__"),
+        ([BAR, library("tqdm/std.py", "tqdm.update")], "tqdm.tqdm.__iter__"),
+        ([library("timm/utils.py", "validate"), BAR, LOADER, FETCH, DATASET], "timm.validate"),
+    ],
+)
+def test_a_loop_over_a_librarys_dataset_names_the_dataset_and_not_the_progress_bar(beneath, calls):
+    assert blame((MAIN, *beneath)).calls == calls
+
+
 def test_the_line_that_starts_a_trainer_is_not_blamed_for_its_work():
     blamed = blame((MAIN, FIT, *MODULE, library("torch/nn/functional.py", "gelu")))
     assert (blamed.file, blamed.is_users, blamed.calls) == ("/site-packages/timm/vit.py", False, "torch.gelu")

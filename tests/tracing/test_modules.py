@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from composer_loopprof import Profiler, cyclic_schedule
-from composer_loopprof.views.modules import costliest
+from composer_loopprof.views.modules import costliest, modules_line
 
 DELAY_S = 0.05
 
@@ -207,6 +207,12 @@ def test_a_transformer_has_the_closed_forms_flops(autocast):
     assert stream["throughput"]["flops_per_step"] == batch * length * per_token
     assert stream["throughput"]["mfu"] is None and 0 < stream["flop_count"]["uncounted_share"] < 1
     assert "1.layers.*.self_attn" in [row.name for row, _ in costliest(stream["modules"], 8)]
+
+
+def test_unlike_layers_of_one_sequential_are_told_apart():
+    model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))))
+    text = " ".join(modules_line(profiled(model, torch.ones(8, 8, 32, 32))["modules"]))
+    assert "* (Conv2d)" in text and "* (BatchNorm2d)" in text
 
 
 @pytest.mark.parametrize("wrong", [0, -1, True, "989e12", float("nan")])

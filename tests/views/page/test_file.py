@@ -62,7 +62,8 @@ def test_tables_sort_by_numbers_and_by_names(show, trained):
     press(tab, "tables", "Total")
     assert column(tab) == ["quick", runs.CALLBACK]
     press(tab, "tables", "Markers")
-    assert column(tab)[1:] == list(reversed(runs.MARKERS))
+    planted = [name for name in column(tab) if name != "garbage collection"]  # which comes when it will
+    assert planted[1:] == list(reversed(runs.MARKERS))
     tab.get_by_role("columnheader", name="Marker").click()
     by_name = column(tab)
     assert by_name[-1] == "process_function"
