@@ -37,16 +37,18 @@ def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
     if is_slowed.any():
         extra[is_slowed] -= max(0.0, np.median(extra[is_slowed]))
     least = max(_LEAST_SPIKE_S, usual_step / 2)
-    sizes = np.sort(extra[stream.is_usual & (extra >= least)])
+    alone = max(LEAST_SINGLE_S, 3 * usual_step)
+    # After a cycle our helper saves the trace, and may take a core from the job's next step.
+    is_evidence = stream.is_usual & (stream.is_traced | ~stream.follows_traced | (extra >= alone))
+    sizes = np.sort(extra[is_evidence & (extra >= least)])
     if not len(sizes):
         return None
 
     def among(is_spike: np.ndarray) -> Spikes:
         rows = np.flatnonzero(is_spike)
-        period = period_of(stream.numbers[rows]) if stream.is_usual[rows].sum() > 1 else None
+        period = period_of(stream.numbers[rows]) if is_evidence[rows].sum() > 1 else None
         return Spikes(rows, extra[rows].astype(np.float64), period)
 
-    alone = max(LEAST_SINGLE_S, 3 * usual_step)
     # Noise among small spikes can hide the period of the large ones.
     for size in (least, max(least, 0.7 * np.median(sizes[len(sizes) * 3 // 4 :]))):
         large = among(extra >= size)

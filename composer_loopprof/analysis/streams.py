@@ -200,16 +200,20 @@ class Stream:
         return is_start_up
 
     @cached_property
+    def follows_traced(self) -> np.ndarray:
+        follows = np.zeros(len(self.rows), bool)
+        steps = np.flatnonzero(self.is_step)
+        follows[steps[1:]] = self.is_traced[steps[:-1]]
+        return follows
+
+    @cached_property
     def is_usual(self) -> np.ndarray:
         """The steps that conclusions rest on. Compiling and traced ones count only for want of others."""
         is_usual = self.is_step & ~self.is_start_up
         conditions = [~self.has_compiled, ~self.is_traced]
         if self.is_paced_by_device:
             # A cycle ends by emptying the GPU's queue, so nothing covers the next step's start.
-            follows_cycle = np.zeros(len(self.rows), bool)
-            steps = np.flatnonzero(self.is_step)
-            follows_cycle[steps[1:]] = self.is_traced[steps[:-1]]
-            conditions += [self.has_device_time, ~follows_cycle]
+            conditions += [self.has_device_time, ~self.follows_traced]
         for condition in conditions:
             if (is_usual & condition).any():
                 is_usual &= condition

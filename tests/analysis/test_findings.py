@@ -122,6 +122,14 @@ def test_stalls_state_their_period():
     assert "every 20 steps" in findings_of(add("other", 0.2, EVERY_20TH))[0]["evidence"]
 
 
+@pytest.mark.parametrize(("seconds", "expected"), [(0.12, []), (2, [("stalls", "forward")])])
+def test_the_step_after_a_cycle_is_a_stall_only_if_it_is_far_too_long(seconds, expected):
+    traced = [step for step in range(60) if step % 10 < 5]
+    assert (
+        named(findings_of(add("forward", seconds, slice(5, None, 10)), steps=60, traced=traced)) == expected
+    )
+
+
 def test_workers_that_fall_behind_are_not_stalls():
     found = findings_of(add("data", 0.5, slice(0, None, 16)), loader={"num_workers": 16})
     assert named(found) == [("input_bound", "data")]
