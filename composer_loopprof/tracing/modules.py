@@ -5,7 +5,7 @@ torch sends every call through `_compiled_call_impl` if that is set, so the clas
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -33,19 +33,16 @@ class ModuleSpans:
         call = self._spanning_call()
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.eval_frame.skip_code(call.__code__)
-            if dynamo.utils.get_compilation_metrics():
-                # dynamo reads the attribute where it follows a class's own `__call__` into torch's.
-                for kind in set(_subclasses(Module)):
-                    has_own_call = kind.__call__ is not Module.__call__ and _ROUTE not in vars(kind)
-                    if has_own_call and not issubclass(kind, dynamo.OptimizedModule):
-                        self._undo.callback(delattr, kind, _ROUTE)
-                        setattr(kind, _ROUTE, None)
         for module in self._model.modules() if self._model is not None else ():
             if compiled := vars(module).get(_ROUTE):  # by `module.compile()`
                 self._undo.callback(vars(module).__setitem__, _ROUTE, compiled)
                 vars(module)[_ROUTE] = partial(self._spanning_call(compiled), module)
-        self._undo.callback(setattr, Module, _ROUTE, None)
-        setattr(Module, _ROUTE, call)
+        if dynamo and _is_route_guarded(dynamo):  # then only the compiled modules get spans
+            self._undo.callback(delattr, dynamo.OptimizedModule, _ROUTE)
+            setattr(dynamo.OptimizedModule, _ROUTE, call)
+        else:
+            self._undo.callback(setattr, Module, _ROUTE, None)
+            setattr(Module, _ROUTE, call)
 
     def _spanning_call(self, compiled: Callable[..., Any] | None = None) -> Callable[..., Any]:
         called, opened = self._called, self._open
@@ -132,7 +129,8 @@ def _weights(module: Module) -> int:
     return sum(1 for _ in module.parameters())
 
 
-def _subclasses(kind: type[Module]) -> Iterator[type[Module]]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+def _is_route_guarded(dynamo: Any) -> bool:
+    """Whether compiled code checks the attribute, as where a module in it has hooks or its own `__call__`."""
+    codes = filter(None, (reference() for reference in dynamo.convert_frame.input_codes.seen))
+    entries = (entry for code in codes for entry in dynamo.eval_frame._debug_get_cache_entry_list(code))
+    return any(_ROUTE in str(entry.guard_manager) for entry in entries)

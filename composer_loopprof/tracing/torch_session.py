@@ -124,11 +124,19 @@ class TorchSession:
     def export(self, path: Path) -> None:
         if _MANGLED.search(str(path)):
             with tempfile.TemporaryDirectory() as folder:
-                self._profile.export_chrome_trace(f"{folder}/export")
+                self._write(Path(folder, "export"))
                 shutil.move(f"{folder}/export", path)
         else:
+            self._write(path)
+
+    def _write(self, path: Path) -> None:
+        """Raises OSError if the disk is full. Newer torch raises RuntimeError, and older torch nothing."""
+        try:
             self._profile.export_chrome_trace(str(path))
-        if not _ends_as_json(path):  # torch reports neither a missing folder nor a full disk
+        except RuntimeError as error:
+            if "Failed to save trace" not in str(error):
+                raise
+        if not _ends_as_json(path):
             raise OSError(errno.ENOSPC, f"torch could not write a whole trace to {path.parent}; is it full?")
 
     def export_memory_timeline(self, path: Path) -> None:

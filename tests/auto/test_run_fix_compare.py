@@ -13,14 +13,14 @@ from torch.utils.data import DataLoader
 
 class Rows(torch.utils.data.Dataset):
     def __len__(self):
-        return 60
+        return 30
 
     def __getitem__(self, index):
-        time.sleep(0.03)
+        time.sleep(0.15)
         return torch.ones(4)
 
 model = torch.nn.Linear(4, 4)
-model.register_forward_hook(lambda *_: time.sleep(0.02))
+model.register_forward_hook(lambda *_: time.sleep(0.1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for x in DataLoader(Rows(), num_workers=0):
     model(x).sum().backward()
@@ -47,7 +47,7 @@ def test_the_finding_is_gone(server, loopprof):
     step_s = train["a_s"]
     assert train["predicted_gain"] == pytest.approx(1 - finding["expected_step_s"] / step_s, abs=0.15)
     assert train["measured_gain"] == pytest.approx(1 - train["b_s"] / step_s)
-    assert any(row["source"] == "time.sleep(0.03)" and row["change_s"] < 0 for row in train["lines"])
+    assert any(row["source"] == "time.sleep(0.15)" and row["change_s"] < 0 for row in train["lines"])
 
     text = loopprof("compare", "run")[1]
     assert "Findings that are gone\n  - input_bound" in text and "predicted a gain of" in text

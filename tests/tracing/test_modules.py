@@ -126,9 +126,10 @@ class OwnCall(nn.Linear):
 
 
 @pytest.mark.parametrize("how", ["model", "wrapped", "block", "in place", "function"])
-def test_a_compiled_region_is_one_row_and_is_not_compiled_again(how):
+@pytest.mark.parametrize("layer", [nn.Linear, OwnCall])
+def test_a_compiled_region_is_one_row_and_is_not_compiled_again(how, layer):
     torch.compiler.reset()
-    model = call = nn.Sequential(nn.Linear(8, 8), nn.Sequential(OwnCall(8, 8), nn.ReLU()))
+    model = call = nn.Sequential(nn.Linear(8, 8), nn.Sequential(layer(8, 8), nn.ReLU()))
     compiled = lambda part: torch.compile(part, backend="aot_eager")  # noqa: E731
     if how == "model":
         model = call = compiled(model)
@@ -143,11 +144,12 @@ def test_a_compiled_region_is_one_row_and_is_not_compiled_again(how):
     with torch._dynamo.config.patch(error_on_recompile=True):
         stream = profiled(model, torch.ones(4, 8), call)
     torch.compiler.reset()
-    expected = {"model": [""], "wrapped": [""], "function": []}.get(how, ["", "0", "1"])
+    with_block = ["", "1"] if layer is OwnCall else ["", "0", "1"]
+    expected = {"model": [""], "wrapped": [""], "function": []}.get(how, with_block)
     assert [row["name"] for row in stream.get("modules", [])] == expected
     assert all(row["backward_s"] > 0 and row["flops"] for row in stream.get("modules", []))
     assert stream["throughput"]["flops_per_step"] == 5 * 512
-    assert "_compiled_call_impl" not in vars(OwnCall)
+    assert nn.Module._compiled_call_impl is torch._dynamo.OptimizedModule._compiled_call_impl is None
 
 
 def resnet():
