@@ -29,7 +29,10 @@ def add_changes(comparison: Comparison, before: Analysis, after: Analysis) -> No
         least_s = _SHARE_OF_STEP * judged(compared)["a_s"]
         compared["lines"] = _changed([_lines(report) for report in reports], work, least_s)
         modules = [_modules(report) for report in reports]
-        compared["modules"] = _changed(modules, work, least_s) if all(modules) else []
+        # Modules are timed in a few traced steps, so a change counts only if all steps bear it out.
+        phases = [row for name, row in compared["phases"].items() if name in ("forward", "backward")]
+        is_steady = bool(phases) and all(row["verdict"] == "same" for row in phases)
+        compared["modules"] = _changed(modules, work, least_s) if all(modules) and not is_steady else []
         step_s = stream.steady_s / stream.step_count
         expected = [row["expected_step_s"] for row in gone if row["stream"] == stream.name]
         gains = [1 - seconds / step_s for seconds in expected if seconds is not None]

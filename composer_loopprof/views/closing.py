@@ -44,6 +44,10 @@ def closing_words(
     lines += lifetime_line(report.get("lifetime"))
     if findings := report["findings"]:
         lines += ["", *findings_section(findings[:3])]
+    elif report["streams"]:
+        lines += ["No finding. The full report says what bounds the job, and what was not checked."]
+    else:  # the record was not read back, and silence would pass for an all-clear
+        lines += ["The full report says what to fix."]
     if world_size > 1:
         alone = (
             f"This is rank 0 of {world_size:,}, which may wait for another. The full report compares them."

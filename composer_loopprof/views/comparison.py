@@ -67,7 +67,7 @@ def tables(stream: dict[str, Any]) -> dict[str, Rows]:
         "phase": [(name, judged(row)) for name, row in stream["phases"].items()],
         "callback": [(row["name"], judged(row)) for row in stream["callbacks"]],
         "line (sampled)": [(_line(row), row) for row in stream["lines"]],
-        "module (traced)": [(row["name"] or row["type"], row) for row in stream["modules"]],
+        "module (traced)": [(f"{row['name'] or 'model'} ({row['type']})", row) for row in stream["modules"]],
     }
     shown = {}
     for title, rows in named.items():

@@ -81,7 +81,8 @@ def modules_line(modules: list[ModuleRow]) -> list[str]:
 
 def _label(row: Folded) -> str:
     """Adds the type where the name does not tell it: `main.*` may be a Sequential's convolutions or norms."""
-    return f"{row.name} ({row.type})" if row.name.endswith("*") else row.name
+    name = f"{len(row.members)} layers" if row.name == "*" else row.name
+    return f"{name} ({row.type})" if row.name.endswith("*") or row.name.isdigit() else name
 
 
 def modules_table(modules: list[ModuleRow], most: int = 8) -> list[str]:

@@ -12,7 +12,8 @@ def run(clock):
         with Profiler(folder=folder, trace_streams=[], sample_stacks=False, quiet=True) as profiler:
             for _ in profiler.iterate(torch.ones(20, batch_size, 1)):
                 profiler.count(tokens=tokens)
-                clock.advance(step_s)
+                with profiler.marker("forward"):
+                    clock.advance(step_s)
 
     return run
 
@@ -35,15 +36,24 @@ def test_tokens_go_before_samples(run):
     assert "a step has 20,000 tokens in A and 40,000 in B" in " ".join(str(compare("a", "b")).split())
 
 
-def test_the_modules_that_changed(run):
-    run("a", 8, 100), run("b", 8, 150)
+def compare_with_a_slower_head():
     a, b = load("a"), load("b")
     for summary, seconds in ((a, 10), (b, 60)):
         summary.to_dict()["streams"]["train"]["modules"] = [
             {"name": name, "type": "Linear", "forward_s": time, "backward_s": 5, "flops": None}
             for name, time in (("body", 30), ("<b>head", seconds))
         ]
-    comparison = compare(a, b)
+    return compare(a, b)
+
+
+def test_a_module_that_was_slower_only_in_traced_steps_is_not_listed(run):
+    run("a", 8, 100), run("b", 8, 100)
+    assert compare_with_a_slower_head().to_dict()["streams"]["train"]["modules"] == []
+
+
+def test_the_modules_that_changed(run):
+    run("a", 8, 100), run("b", 8, 150)
+    comparison = compare_with_a_slower_head()
     (row,) = comparison.to_dict()["streams"]["train"]["modules"]
     assert (row["name"], row["a_s"], row["b_s"]) == ("<b>head", 15, 65)
     assert "<b>head" in str(comparison) and "&lt;b&gt;head" in comparison.to_html()

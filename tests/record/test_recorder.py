@@ -10,6 +10,14 @@ from tests.support.loop import fit, report
 from tests.support.processes import python
 
 
+@pytest.mark.parametrize(("most_rows", "says"), [(100, "No finding."), (1, "full report says what to fix")])
+def test_the_closing_table_says_whether_it_looked_for_findings(capsys, monkeypatch, most_rows, says):
+    monkeypatch.setattr("composer_loopprof.results._MOST_ROWS_READ", most_rows)
+    with Profiler(folder="run", trace_streams=[]) as profiler:
+        list(profiler.iterate(range(5)))
+    assert says in capsys.readouterr().out
+
+
 def test_quiet_prints_nothing(capsys):
     fit(Profiler(folder="run", quiet=True))
     assert capsys.readouterr().out == "" and report()["traces"]

@@ -214,7 +214,7 @@ def test_a_transformer_has_the_closed_forms_flops(autocast):
 def test_unlike_layers_of_one_sequential_are_told_apart():
     model = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))))
     text = " ".join(modules_line(profiled(model, torch.ones(8, 8, 32, 32))["modules"]))
-    assert "* (Conv2d)" in text and "* (BatchNorm2d)" in text
+    assert "3 layers (Conv2d)" in text and "3 layers (BatchNorm2d)" in text
 
 
 @pytest.mark.parametrize("wrong", [0, -1, True, "989e12", float("nan")])
