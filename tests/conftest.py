@@ -1,5 +1,7 @@
 import logging
 import os
+import signal
+import sys
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -12,6 +14,8 @@ from composer_loopprof.store import frames
 from composer_loopprof.store.schema import Chunk
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+# A shell starts a background job with SIGINT ignored, which the jobs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,6 +42,14 @@ def on_a_free_machine():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("composer_loopprof.analysis.findings.cpu.LEAST_LOST_S", float("inf"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_code_is_left():
+    """Its guards would decide which modules a later test can time."""
+    yield
+    if (dynamo := sys.modules.get("torch._dynamo")) and dynamo.convert_frame.input_codes.seen:
+        dynamo.reset()
 
 
 class Clock:

@@ -23,6 +23,7 @@ def train(rank, kind):
     if rank == 0:
         show(model)
     dist.barrier()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
