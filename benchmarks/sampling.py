@@ -8,6 +8,7 @@ from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 import torch
 
@@ -55,14 +56,21 @@ def accuracy():
         yield f"{name}; py-spy", "{:.0%} (timed: {:.0%})".format(*py_spy(name)), "", None
 
 
-def round_s(name, steps, is_on):
-    """Times the steps of a new run, which is sampled at the first rate, and the writing of their samples."""
-    with TemporaryDirectory() as folder:
-        profiler = Profiler(folder=folder, trace_streams=[], quiet=True, sample_stacks=is_on)
-        with profiler:
-            began = time.perf_counter()
-            run(name, profiler.iterate(range(steps)))
-        return time.perf_counter() - began
+def round_s(name, steps, profiler):
+    """Times some steps, and the writing of their samples."""
+    with profiler:
+        began = time.perf_counter()
+        run(name, profiler.iterate(range(steps)))
+    return time.perf_counter() - began
+
+
+def rounds_at_the_first_rate(name, steps):
+    """All rounds of a variant are one run, since a run pays only once for reading each line that it meets."""
+    first_rate = mock.patch(f"{interval_s.__module__}.interval_s", lambda age_s: interval_s(0))
+    with TemporaryDirectory() as folder, first_rate:
+        profiler = partial(Profiler, folder=folder, trace_streams=[], quiet=True)
+        variants = {on: partial(round_s, name, steps, profiler(sample_stacks=on)) for on in (False, True)}
+        return interleaved(variants, ROUNDS)
 
 
 def rate_in(seconds):
@@ -78,8 +86,7 @@ def cost():
         began = time.perf_counter()
         run(name, range(20))
         steps = round(20 * ROUND_S / (time.perf_counter() - began))
-        times = interleaved({is_on: partial(round_s, name, steps, is_on) for is_on in (False, True)}, ROUNDS)
-        first = times.paired(lambda one: one[True] / one[False] - 1)
+        first = rounds_at_the_first_rate(name, steps).paired(lambda one: one[True] / one[False] - 1)
         added = Estimate(*(rate_in(JOB_S) * value for value in astuple(first)))
         yield f"{name}; time added in a run's first seconds", f"{first:.2%}", "", None
         yield (

@@ -49,6 +49,12 @@ def test_python_between_operators_gets_its_share(profiler, name):
     assert sampled_share(profiler.summary()) == pytest.approx(timed, abs=0.3)
 
 
+def test_samples_stay_exact_on_a_machine_where_they_cost_more(profiler, monkeypatch):
+    monkeypatch.setattr("composer_loopprof.record.sampling.thread._MOST_CPU_S", 0)
+    timed = sampled_loops.run("0.1 ms of Python, then tiny operators", profiler.iterate(lasting(1.5)))
+    assert sampled_share(profiler.summary()) == pytest.approx(timed, abs=0.3)
+
+
 @pytest.mark.skipif(not sampled_loops.CAN_REFUSE_PTRACE, reason="needs seccomp")
 def test_it_needs_no_ptrace():
     python(sampled_loops.__name__, "a long C call that holds the GIL", "1", "run", "refuse")

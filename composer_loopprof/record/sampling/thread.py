@@ -28,10 +28,10 @@ FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 0.1
 _FIRST_SAMPLES, _LATER_SAMPLES = 200, 2_000
 
 # Waiting for the GIL wakes the thread once in each switch interval. Where calls hold it for long, that adds
-# up, so the longer interval takes over while samples cost more CPU time than this on average. No job is
-# likely to set these odd values, so they are known to be ours.
+# up, so the longer interval takes over while samples are this late on average, and cost this much CPU time.
+# No job is likely to set these odd values, so they are known to be ours.
 _SHORT_SWITCH_US, _SPARING_SWITCH_US = 21, 301
-_MOST_CPU_S = 0.0005
+_MOST_LATE_S, _MOST_CPU_S = 0.001, 0.0005
 _LONGEST_LEAD_S = 0.006
 _MOST_FRAMES = 300
 _PR_SET_TIMERSLACK = 29
@@ -105,18 +105,20 @@ class SamplingThread:
         # Anywhere in the first interval, so that a call shorter than that gets its share.
         now = time.monotonic()
         due = now + self._interval_s(now) * self._random.random()
-        for taken in count():
+        late_s = 0.0
+        for taken in count(10):  # so that the first few samples decide nothing
             # Threads that compete for the GIL would lose time by handing it to each other so often.
             is_exact = not self._other_threads.are_busy()
             # Early by as long as it may take to get the GIL at the usual switch interval.
             lead = min(sys.getswitchinterval() + 0.0005, _LONGEST_LEAD_S) if is_exact else 0.0
             if self._stopped.acquire(timeout=max(0.0, due - lead - time.monotonic())):
                 return
-            is_costly = time.thread_time() > _MOST_CPU_S * (taken + 10)
+            is_costly = late_s > _MOST_LATE_S * taken and time.thread_time() > _MOST_CPU_S * taken
             sample = self._sample_at(due, _SPARING_SWITCH_US if is_costly else _SHORT_SWITCH_US)
             # A call that holds the GIL makes us late. We then find the loop just behind that call, and the
             # sample stands for every moment that has passed.
             now, seconds = max(due, time.monotonic()), 0.0
+            late_s += now - due
             sample.is_waiting = self._activity.is_waiting(late_s=now - due)
             while due <= now:
                 interval = self._interval_s(due)
