@@ -27,10 +27,11 @@ from .activity import Activity, OtherThreads
 FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 0.1
 _FIRST_SAMPLES, _LATER_SAMPLES = 200, 2_000
 
+# A longer short interval misses short stretches of Python, and with a shorter one the wait never sleeps.
 # Waiting for the GIL wakes the thread once in each switch interval. Where calls hold it for long, that adds
 # up, so the longer interval takes over while samples are this late on average, and cost this much CPU time.
 # No job is likely to set these odd values, so they are known to be ours.
-_SHORT_SWITCH_US, _SPARING_SWITCH_US = 21, 301
+_SHORT_SWITCH_US, _SPARING_SWITCH_US = 11, 301
 _MOST_LATE_S, _MOST_CPU_S = 0.001, 0.0005
 _LONGEST_LEAD_S = 0.006
 _MOST_FRAMES = 300
