@@ -10,10 +10,13 @@ _context.set_forkserver_preload(["composer", "torch._dynamo", "composer_loopprof
 
 
 def _enter(folder, rank, world_size, function, arguments):
+    import torch
     import torch.distributed as dist
 
     os.chdir(folder)
     if world_size > 1:
+        # After a fork, the threads of gloo would race to make the thread pool again, which aborts torch.
+        torch.set_num_threads(1)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), NODE_RANK="0", GLOO_SOCKET_IFNAME="lo")
         os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
         dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=world_size)

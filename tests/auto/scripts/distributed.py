@@ -7,6 +7,8 @@ from parts import loader, model_and_optimizer, show, update
 
 
 def train(rank, kind):
+    # After a fork, the threads of gloo would race to make the thread pool again, which aborts torch.
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{os.getcwd()}/rendezvous", rank=rank, world_size=2)
     model, optimizer = model_and_optimizer()
     if kind == "ddp":
