@@ -114,15 +114,16 @@ class Cycle:
             self._counters.append((self.add("counter", name, clock.now(), categories), values))
 
     def stop_session(self) -> TorchSession | None:
-        session, self.session = self.session, None
+        """Stops the session and gives it away. If that is interrupted, another call does the rest."""
         if self.modules:
             self.modules.stop()
         for key, (mark, anchor) in reversed(list(self._open.items())):
             if anchor is not None:  # one that outlives its session points into freed memory
-                anchor.__exit__(None, None, None)
                 self._open[key] = (mark, None)
-        if session:
+                anchor.__exit__(None, None, None)
+        if session := self.session:
             session.stop()
+            self.session = None
         return session
 
     def end_marks(self, at: int) -> list[Mark]:

@@ -6,7 +6,6 @@ torch sends every call through `_compiled_call_impl` if that is set, so the clas
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ class ModuleSpans:
         self._model = model if isinstance(model, Module) else None
         self._called: dict[int, Module] = {}
         self._open: dict[int, Any] = {}
-        self._undo = ExitStack()
+        self._undo: list[Callable[[], None]] = []
 
     def start(self) -> None:
         call = self._spanning_call()
@@ -35,13 +34,13 @@ class ModuleSpans:
             dynamo.eval_frame.skip_code(call.__code__)
         for module in self._model.modules() if self._model is not None else ():
             if compiled := vars(module).get(_ROUTE):  # by `module.compile()`
-                self._undo.callback(vars(module).__setitem__, _ROUTE, compiled)
+                self._undo.append(partial(vars(module).__setitem__, _ROUTE, compiled))
                 vars(module)[_ROUTE] = partial(self._spanning_call(compiled), module)
         if dynamo and _is_route_guarded(dynamo):  # then only the compiled modules get spans
-            self._undo.callback(delattr, dynamo.OptimizedModule, _ROUTE)
+            self._undo.append(partial(_remove_route, dynamo.OptimizedModule))
             setattr(dynamo.OptimizedModule, _ROUTE, call)
         else:
-            self._undo.callback(setattr, Module, _ROUTE, None)
+            self._undo.append(partial(setattr, Module, _ROUTE, None))
             setattr(Module, _ROUTE, call)
 
     def _spanning_call(self, compiled: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -66,7 +65,9 @@ class ModuleSpans:
 
     def stop(self) -> None:
         """Leaves torch as it was. It must come before the session's end, which no open span may outlive."""
-        self._undo.close()
+        for undo in self._undo:  # each may run twice, if a signal interrupts this
+            undo()
+        self._undo.clear()
         while self._open:
             self._open.popitem()[1].__exit__(None, None, None)
 
@@ -96,6 +97,11 @@ class ModuleSpans:
         used = {one.name for key, one in named.items() if key in self._called}
         used |= {".".join(name.split(".")[:depth]) for name in used for depth in range(name.count(".") + 1)}
         return [one for one in named.values() if one.name in used]
+
+
+def _remove_route(kind: type) -> None:
+    if _ROUTE in vars(kind):
+        delattr(kind, _ROUTE)
 
 
 def _name_tree(root: Module, prefix: str, named: dict[int, NamedModule], hidden: set[int]) -> None:

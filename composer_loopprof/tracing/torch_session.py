@@ -71,6 +71,7 @@ class TorchSession:
         self._give_way = give_way
         # What the GPU reported as the session stopped. The trace can still be exported.
         self.device_error: str | None = None
+        self._is_stopped = False
         self._prepare = autograd_profiler._prepare_profiler
         was_counted = _STEP_COUNTER in _step_counters()
         self._profile = torch.profiler.profile(
@@ -103,9 +104,10 @@ class TorchSession:
 
     def stop(self) -> None:
         autograd_profiler._prepare_profiler = self._prepare
-        if not (self._profile.profiler and self._profile.profiler.entered):
+        if self._is_stopped or not (self._profile.profiler and self._profile.profiler.entered):
             return
         try:
+            self._is_stopped = True
             if not torch.autograd._profiler_enabled():  # the only way to release one that has only warmed up
                 self.start()
             # torch synchronizes the current device here, which has to be ours.

@@ -302,14 +302,17 @@ class Tracer:
         span = self._timeline.enter(PHASE["profiler"])
         with self._faults.guard("tracing"):
             try:
-                if watch := self._memory_watch:
-                    self._memory_watch = None
-                    watch.stop()
+                self._stop_memory_watch()
                 if cycle.steps:
                     self.add_counters(self.read_counters())
-            finally:
                 self.cycle, ended = None, clock.now()
                 session = cycle.stop_session()
+            except BaseException:
+                # A signal can come anywhere above, and a session left on crashes the process at exit.
+                self.cycle = None
+                cycle.stop_session()
+                self._stop_memory_watch()
+                raise
             if session and session.device_error:
                 self._faults.gpu_error(session.device_error)
                 is_whole = False
@@ -326,6 +329,11 @@ class Tracer:
             request.steps_left -= len(cycle.steps)
             request.is_done = request.steps_left <= 0
         self._timeline.leave(span)
+
+    def _stop_memory_watch(self) -> None:
+        if self._memory_watch:
+            self._memory_watch.stop()
+            self._memory_watch = None
 
     def _note(self, cycle: Cycle, is_whole: bool) -> CycleNote:
         cyclic = None if cycle.request else as_cyclic(self._settings.schedule)

@@ -5,10 +5,12 @@ import signal
 import sys
 import time
 import weakref
+from itertools import count
 
 import pytest
+import torch
 
-from composer_loopprof import Profiler, ProfilerAction, TraceHandler
+from composer_loopprof import Profiler, ProfilerAction, TraceHandler, cyclic_schedule
 from composer_loopprof.record.signals import keeping_signals
 from tests.support.loop import fit, report
 
@@ -62,8 +64,6 @@ def test_in_a_trace_handler(stop):
 
 @pytest.mark.parametrize("method", ["prepare_trace", "start_trace", "stop_trace", "export_chrome_trace"])
 def test_in_torchs_profiler(stop, method, monkeypatch):
-    import torch
-
     original, sent = getattr(torch.profiler.profile, method), []
 
     def interrupted(*args):
@@ -77,6 +77,42 @@ def test_in_torchs_profiler(stop, method, monkeypatch):
         fit(Profiler(folder="run"))
     assert not torch.autograd._profiler_enabled()
     assert len(fit(Profiler(folder="again")).summary().to_dict()["traces"]) == 1
+
+
+class InterruptsTheEndOfACycle:
+    """A profile function. It raises at one point before the export where Python looks for signals."""
+
+    def __init__(self, point):
+        self.points_left, self.has_begun, self.has_raised = point, False, False
+
+    def __call__(self, frame, event, _):
+        self.has_begun |= frame.f_code.co_name == "end_cycle"
+        if frame.f_code.co_name == "end_marks":
+            sys.setprofile(None)
+        elif self.has_begun and event in ("call", "c_return") and "/tracing/" in frame.f_code.co_filename:
+            self.points_left -= 1
+            if self.points_left < 0:
+                self.has_raised = True
+                raise KeyboardInterrupt
+
+
+def test_anywhere_in_the_end_of_a_cycle():
+    prepare = torch.autograd.profiler._prepare_profiler
+    for point in count():
+        interrupter, has_reached_the_job = InterruptsTheEndOfACycle(point), False
+        profiler = Profiler(cyclic_schedule(wait=0, warmup=1, active=1), folder=f"run{point}", quiet=True)
+        try:
+            fit(profiler, batches=3, at={1: lambda hook=interrupter: sys.setprofile(hook)})
+        except KeyboardInterrupt:
+            has_reached_the_job = True
+        assert has_reached_the_job == interrupter.has_raised, point
+        assert not torch.autograd._profiler_enabled(), point  # it would crash the process at its exit
+        assert torch.autograd.profiler._prepare_profiler is prepare, point
+        assert torch.nn.Module._compiled_call_impl is None, point
+        if not interrupter.has_raised:
+            break
+    assert point > 20
+    assert len(report(f"run{point}")["traces"]) == 1
 
 
 def test_while_a_break_ends_the_epoch(stop, monkeypatch):
