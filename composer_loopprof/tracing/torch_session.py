@@ -71,7 +71,7 @@ class TorchSession:
         self._give_way = give_way
         # What the GPU reported as the session stopped. The trace can still be exported.
         self.device_error: str | None = None
-        self._is_stopped = False
+        self._needs_stop = False
         self._prepare = autograd_profiler._prepare_profiler
         was_counted = _STEP_COUNTER in _step_counters()
         self._profile = torch.profiler.profile(
@@ -87,16 +87,22 @@ class TorchSession:
             autograd_profiler.KinetoStepTracker.erase_step_count(_STEP_COUNTER)
 
     def warm_up(self) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about cycles of torch's schedule, which we do not use
-            self._profile.prepare_trace()
         prepare, give_way, owner = self._prepare, self._give_way, (threading.get_ident(), os.getpid())
+
+        def prepare_ours(*args: Any, **kwargs: Any) -> Any:
+            # torch sets its own flag earlier, and a stop between there and here would crash the process.
+            self._needs_stop = True
+            return prepare(*args, **kwargs)
 
         def prepare_after_we_stop(*args: Any, **kwargs: Any) -> Any:
             if (threading.get_ident(), os.getpid()) == owner:
                 give_way()
             return prepare(*args, **kwargs)
 
+        autograd_profiler._prepare_profiler = prepare_ours
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about cycles of torch's schedule, which we do not use
+            self._profile.prepare_trace()
         autograd_profiler._prepare_profiler = prepare_after_we_stop
 
     def start(self) -> None:
@@ -104,10 +110,10 @@ class TorchSession:
 
     def stop(self) -> None:
         autograd_profiler._prepare_profiler = self._prepare
-        if self._is_stopped or not (self._profile.profiler and self._profile.profiler.entered):
+        if not (self._needs_stop and self._profile.profiler):
             return
         try:
-            self._is_stopped = True
+            self._needs_stop = False
             if not torch.autograd._profiler_enabled():  # the only way to release one that has only warmed up
                 self.start()
             # torch synchronizes the current device here, which has to be ours.

@@ -1,6 +1,7 @@
 """A signal's handler runs in whatever code comes next. What it raises reaches the job, even from ours."""
 
 import gc
+import re
 import signal
 import sys
 import time
@@ -79,40 +80,42 @@ def test_in_torchs_profiler(stop, method, monkeypatch):
     assert len(fit(Profiler(folder="again")).summary().to_dict()["traces"]) == 1
 
 
-class InterruptsTheEndOfACycle:
-    """A profile function. It raises at one point before the export where Python looks for signals."""
-
-    def __init__(self, point):
-        self.points_left, self.has_begun, self.has_raised = point, False, False
-
-    def __call__(self, frame, event, _):
-        self.has_begun |= frame.f_code.co_name == "end_cycle"
-        if frame.f_code.co_name == "end_marks":
-            sys.setprofile(None)
-        elif self.has_begun and event in ("call", "c_return") and "/tracing/" in frame.f_code.co_filename:
-            self.points_left -= 1
-            if self.points_left < 0:
-                self.has_raised = True
-                raise KeyboardInterrupt
+TRACING_CODE = re.compile(
+    r"/tracing/(tracer|cycle|modules|memory_watch|torch_session)|/torch/\w+/profiler\.py"
+)
 
 
-def test_anywhere_in_the_end_of_a_cycle():
-    prepare = torch.autograd.profiler._prepare_profiler
-    for point in count():
-        interrupter, has_reached_the_job = InterruptsTheEndOfACycle(point), False
-        profiler = Profiler(cyclic_schedule(wait=0, warmup=1, active=1), folder=f"run{point}", quiet=True)
+def interrupt_at_a_new_point(tried):
+    """Raises at the next point of the tracing code, not yet in `tried`, where Python looks for signals."""
+
+    def look(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "<genexpr>":
+            return  # closing one counts as a call too, and Python looks for no signal there
+        point = (frame.f_code, frame.f_lasti)
+        is_tracing = event in ("call", "c_return") and TRACING_CODE.search(frame.f_code.co_filename)
+        if is_tracing and point not in tried:
+            tried.append(point)
+            raise KeyboardInterrupt  # Python also takes this function off
+
+    sys.setprofile(look)
+
+
+def test_anywhere_in_a_cycle():
+    prepare, tried = torch.autograd.profiler._prepare_profiler, []
+    for run in count():
+        profiler = Profiler(cyclic_schedule(wait=1, warmup=1, active=1), folder=f"run{run}", quiet=True)
+        at = {0: lambda: interrupt_at_a_new_point(tried), 3: lambda: sys.setprofile(None)}
         try:
-            fit(profiler, batches=3, at={1: lambda hook=interrupter: sys.setprofile(hook)})
+            fit(profiler, batches=4, at=at)
         except KeyboardInterrupt:
-            has_reached_the_job = True
-        assert has_reached_the_job == interrupter.has_raised, point
-        assert not torch.autograd._profiler_enabled(), point  # it would crash the process at its exit
-        assert torch.autograd.profiler._prepare_profiler is prepare, point
-        assert torch.nn.Module._compiled_call_impl is None, point
-        if not interrupter.has_raised:
+            # A session that stays on would crash the process at its exit.
+            assert not torch.autograd._profiler_enabled(), tried[-1]
+            assert torch.autograd.profiler._prepare_profiler is prepare, tried[-1]
+            assert torch.nn.Module._compiled_call_impl is None, tried[-1]
+        else:
             break
-    assert point > 20
-    assert len(report(f"run{point}")["traces"]) == 1
+    assert run == len(tried) > 100  # each one has reached the job
+    assert len(report(f"run{run}")["traces"]) == 1
 
 
 def test_while_a_break_ends_the_epoch(stop, monkeypatch):
