@@ -1,15 +1,16 @@
 """Turns raw frames into the record's stacks, and tells the user's code from libraries."""
 
-import dis
 import linecache
 import os
 import sys
 import sysconfig
+from functools import lru_cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 
-from ...store.schema import NATIVE, OPERATOR, UNNAMED, Frame, Stack
+from ...store.schema import Frame, Stack
 from ...text import storable
+from .native_calls import leaf_frames
 from .thread import RawFrame
 
 MOST_FRAMES = 64
@@ -20,17 +21,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 # Libraries also when they run from a checkout.
 _LIBRARIES = {"torch", "composer", "lightning", "pytorch_lightning", "ignite", "fastai", "transformers"}
-
-_CALLS = {
-    "CALL",
-    "PRECALL",
-    "CALL_KW",
-    "CALL_FUNCTION_EX",
-    "CALL_FUNCTION",
-    "CALL_FUNCTION_KW",
-    "CALL_METHOD",
-}
-_OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE")
 
 
 class StackReader:
@@ -50,7 +40,7 @@ class StackReader:
             return ()
         key = (id(raw[0][0]), raw[0][1])
         if key not in self._leaves:
-            self._leaves[key] = _leaf(frames[0], *raw[0])
+            self._leaves[key] = leaf_frames(frames[0], *raw[0])
         outer = [frame for frame in reversed(frames[1:]) if frame.package != _PACKAGE]
         return _shortened((*outer, *self._leaves[key]))
 
@@ -70,6 +60,7 @@ def source_of(frame: Frame) -> str:
     return storable(linecache.getline(frame.file, frame.line).strip()[:_LONGEST_LINE])
 
 
+@lru_cache(_MOST_KNOWN)
 def _package(file: str, module: str) -> str:
     """Names the library that a file belongs to. The user's own code has no name."""
     package = storable(module.partition(".")[0])
@@ -95,55 +86,4 @@ def _shortened(stack: Stack) -> Stack:
     inner = len(stack) - MOST_FRAMES // 2
     return tuple(
         f for at, f in enumerate(stack) if at < MOST_FRAMES // 2 - 2 or at >= inner or 0 <= at - own < 2
-    )
-
-
-def _leaf(frame: Frame, code: CodeType, offset: int, names: dict[str, object]) -> tuple[Frame, ...]:
-    """Gives the innermost frame, and beneath it the native call that its instruction makes."""
-    instructions = [one for one in dis.get_instructions(code) if one.offset <= offset]
-    operation = instructions[-1].opname if instructions else "RESUME"
-    if operation == "RESUME" and not (instructions and instructions[-1].arg):
-        return ()  # the function has not begun, so the time was its caller's
-    if operation.startswith(_OPERATORS):  # Python hands over the GIL here only from inside native code
-        return frame, Frame(NATIVE, 0, OPERATOR, "")
-    if operation in _CALLS:
-        name, package = _callee(instructions, names)
-        return frame, Frame(NATIVE, 0, storable(name), storable(package))
-    return (frame,)
-
-
-def _callee(instructions: list[dis.Instruction], names: dict[str, object]) -> tuple[str, str]:
-    """Names what the last instruction calls, such as `numpy.sort` or `.item`, and its package if known."""
-    start = _start(instructions[-1])
-    if start is None:  # Python 3.10
-        return UNNAMED, ""
-    # The parts of `a.b.c(...)` all start where the call does, and its arguments start later.
-    chain: list[str] = []
-    is_global = False
-    for one in instructions[:-1]:
-        if _start(one) != start or one.opname in ("PRECALL", "PUSH_NULL", "KW_NAMES", "EXTENDED_ARG"):
-            continue
-        if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            chain, is_global = [one.argval], True
-        elif one.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(one.argval)
-        elif one.opname.startswith(("CALL", "BINARY", "LOAD_FAST", "LOAD_DEREF")):
-            chain, is_global = [], False
-    if not chain:
-        return UNNAMED, ""
-    root = names.get(chain[0]) if is_global else None
-    if type(root) is ModuleType:
-        return ".".join([root.__name__, *chain[1:]]), root.__name__.partition(".")[0]
-    if is_global and len(chain) == 1:
-        if chain[0] not in names:
-            return chain[0], "builtins"
-        is_native = type(root) is type(len)  # any other object's attributes may run the user's code
-        return chain[0], ((is_native and root.__module__) or "").partition(".")[0]
-    return f".{chain[-1]}", ""
-
-
-def _start(instruction: dis.Instruction) -> tuple[int, int] | None:
-    positions = getattr(instruction, "positions", None)
-    return (
-        (positions.lineno, positions.col_offset) if positions and positions.col_offset is not None else None
     )
