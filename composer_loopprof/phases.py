@@ -14,3 +14,6 @@ PHASES = (
     "profiler",
     "other",
 )
+
+# Kinds of label whose time lies inside the phases, and interrupts whichever one is open.
+OVERLAPPING_KINDS = frozenset({"gc", "compile"})

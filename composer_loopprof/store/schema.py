@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, field
 
-from ..phases import PHASES
+from ..phases import OVERLAPPING_KINDS, PHASES
 
 # Row flags.
 BETWEEN_STEPS = 1
@@ -154,10 +154,6 @@ class Header(Struct, kw_only=True):
     start_up: StartUp | None = None
     peak_flops: float | None = None  # the device's, if the user gave it
     evaluated_first: bool = False  # whether the process's attempt before this one belongs to the same run
-
-
-# Kinds of label whose time lies inside the phases, and interrupts whichever one is open.
-OVERLAPPING_KINDS = frozenset({"gc", "compile"})
 
 
 class LabelInfo(Struct, frozen=True, array_like=True):

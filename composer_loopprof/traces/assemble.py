@@ -6,7 +6,7 @@ from statistics import median
 
 from msgspec import structs
 
-from ..store.schema import OVERLAPPING_KINDS
+from ..phases import OVERLAPPING_KINDS
 from .nesting import SIDE_TRACK_STRIDE, nest
 from .pending import ANCHOR, MODULE_ANCHOR, Mark, PendingTrace
 from .repairs import STEP, repair

@@ -131,8 +131,6 @@ def _answer(request: Request) -> Reply:
 
 def serve() -> None:
     """Answers one request a line, until the training process closes the pipe or asks nothing for a while."""
-    if hasattr(os, "nice"):
-        os.nice(10)
     gc.set_threshold(1_000_000)
     while True:
         leave = threading.Timer(_IDLE_S, os._exit, (0,))

@@ -17,9 +17,11 @@ from ..traces.pending import REPLY_PREFIX, Reply, Request
 _PROGRAM = """
 import sys
 sys.path[:] = [entry for entry in sys.path if entry] + sys.argv[1:]
-import signal
+import os, signal
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if hasattr(os, "nice"):
+    os.nice(10)
 from composer_loopprof.traces.helper import serve
 serve()
 """

@@ -125,3 +125,8 @@ def test_a_job_that_is_saving_is_still_running(loopprof):
 
     fit(Profiler(trace_handlers=Slow(), folder="run"))
     assert "running" in seen[0] and "finished" in loopprof("status", "run")[1]
+
+
+def test_the_helper_starts_without_numpy_whose_threads_would_take_the_jobs_cores():
+    program = "import sys, composer_loopprof.traces.helper; print({'numpy', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
