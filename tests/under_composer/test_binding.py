@@ -1,6 +1,7 @@
 """How a Profiler joins Composer's Trainer."""
 
 import copy
+import functools
 import hashlib
 import inspect
 import pickle
@@ -13,10 +14,29 @@ from composer_loopprof import Profiler, load
 from tests.support.composer_job import Model, loader, trainer
 
 
-def test_the_dispatcher_that_we_replace_is_the_one_that_we_know():
-    """If this fails, bring EngineMarkers.run_callbacks in line with Composer's new code."""
-    source = inspect.getsource(Engine._run_callbacks)
-    assert hashlib.sha256(source.encode()).hexdigest()[:16] == "041f89c2886d307e"
+@pytest.mark.parametrize(
+    ("method", "digest"),
+    [(Engine._run_callbacks, "041f89c2886d307e"), (Engine.run_event, "7a6db86fd36677a9")],
+)
+def test_the_dispatchers_that_we_replace_are_the_ones_that_we_know(method, digest):
+    """If this fails, bring EngineMarkers in line with Composer's new code."""
+    assert hashlib.sha256(inspect.getsource(method).encode()).hexdigest()[:16] == digest
+
+
+def test_a_wrapper_around_the_engines_run_event_sees_every_event(monkeypatch):
+    seen, run_event = [], Engine.run_event
+
+    @functools.wraps(run_event)
+    def wrapper(engine, event):
+        seen.append(Event(event))
+        return run_event(engine, event)
+
+    monkeypatch.setattr(Engine, "run_event", wrapper)
+    trainer(None).fit()
+    unprofiled, seen[:] = seen[:], []
+    trainer(Profiler(trace_streams=[])).fit()
+    assert seen == unprofiled
+    assert Event.BATCH_END in seen
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda job: pickle.loads(pickle.dumps(job))])

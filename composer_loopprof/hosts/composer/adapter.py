@@ -20,7 +20,7 @@ from ...tracing.listeners import Listeners
 from ..base.adapter import DATA, Adapter, adapter_on
 from ..base.patching import Handle, argument, require, timed
 from ..base.workload import Workload
-from .binding import answering, bracketed_class
+from .binding import answering, bracketed_class, is_engines
 from .engine_markers import EngineMarkers
 from .uploads import upload
 
@@ -82,7 +82,8 @@ class Composer(Adapter):
         return handle
 
     def check(self) -> None:
-        require(Engine, "_run_callbacks", "_debug_log")
+        require(Engine, "_run_callbacks", "_debug_log", "_assert_dataloader_and_duration_set")
+        require(Engine, "_run_algorithms", "_run_nonlogger_callbacks", "_run_loggers")
         if self._is_being_built:
             return
         earlier = adapter_on(self.host)
@@ -188,6 +189,7 @@ class Composer(Adapter):
 
     def _patch_trainer(self) -> None:
         trainer, state = self.host, self._state
+        self._engine_runs_events = bool(self.settings.handlers) or not is_engines(trainer.engine.run_event)
         self.patch(trainer.engine, "run_event", self._run_event)
         self.patch(trainer.engine, "_run_callbacks", self._markers.run_callbacks, trainer.engine)
         self.patch(trainer, "_iter_dataloader", self._batches)
@@ -227,7 +229,11 @@ class Composer(Adapter):
             self._close_pass("train")
         self.events_running += 1
         try:
-            result = run(event)
+            engine = self.host.engine
+            if self._engine_runs_events or event is Event.INIT or engine._is_closed:
+                result = run(event)
+            else:
+                result = self._markers.run_event(engine, event)
             if self._listeners.active:
                 arguments = ("run_event", event, self._state, self.host.logger)
                 timed(self.timeline, PHASE["profiler"], self._listeners.notify, *arguments)

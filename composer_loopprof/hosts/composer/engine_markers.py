@@ -100,9 +100,23 @@ class EngineMarkers:
         timer = self._hooks[event].get(id(algorithm)) or self._add("algorithm", algorithm, event)
         return timer[1] if timer else NO_MARKER
 
+    def run_event(self, engine: Any, event: Any) -> Any:
+        """Runs an event of a call as the engine does, less the marker that only trace handlers would see.
+
+        The engine takes longer to ask for that marker than we take to time the event.
+        """
+        engine._debug_log(event, "Running event")
+        engine._assert_dataloader_and_duration_set(engine.state, event)
+        traces = engine._run_algorithms(event)
+        engine._run_nonlogger_callbacks(event)
+        engine._run_loggers(event)
+        return traces
+
     def run_callbacks(self, engine: Any, run: Callable[..., None], event: Any, callbacks: Any = None) -> None:
         """Makes the engine's calls. Its own loop asks for a marker for every hook, about 90 times a step."""
         timeline = self._timeline
+        if callbacks == []:
+            return None
         if callbacks is None or type(event) is not Event or timeline.thread != get_ident():
             return run(event, callbacks)
         name = event.value
