@@ -1,18 +1,20 @@
 """What traced cycles cost the loop, against bare torch.profiler with the same flags."""
 
 import tempfile
+from functools import partial
 
 import torch
 from composer import Callback
 
 from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule
 
-from .jobs import step_seconds, transformer_job
+from .jobs import no_profiler, step_seconds, transformer_job, warm_up
 from .measure import Estimate, interleaved, show
+from .turns import ratio
 
 SKIP, WAIT, WARMUP, ACTIVE = 2, 1, 1, 4
 LENGTH = WAIT + WARMUP + ACTIVE
-ROUNDS = 15
+ROUNDS = 9
 
 
 class BareTorch(Callback):
@@ -36,43 +38,47 @@ class BareTorch(Callback):
 
 def loop_seconds(cycles, make_profiler, *callbacks):
     """The last save falls into one more step."""
+    warm_up(transformer_job(SKIP + LENGTH + 1), make_profiler, *callbacks)
     return step_seconds(transformer_job(SKIP + cycles * LENGTH + 1), make_profiler, *callbacks)[SKIP:]
 
 
-def ours(cycles, has_handler):
+def profiler(cycles, has_handler, folder):
     schedule = cyclic_schedule(SKIP, WAIT, WARMUP, ACTIVE, cycles)
-    return lambda folder: Profiler(schedule, [JSONTraceHandler(folder)] if has_handler else [], folder=folder)
+    return Profiler(schedule, [JSONTraceHandler(folder)] if has_handler else [], folder=folder)
+
+
+def untraced():
+    return sum(loop_seconds(3, no_profiler))
 
 
 def bare():
     with tempfile.TemporaryDirectory() as folder:
-        return sum(loop_seconds(3, lambda _: None, BareTorch(folder)))
+        return sum(loop_seconds(3, no_profiler, BareTorch(folder)))
+
+
+def ours(has_handler):
+    return sum(loop_seconds(3, partial(profiler, 3, has_handler)))
 
 
 def thirtieth_over_first():
-    steps = loop_seconds(30, ours(30, True))[WAIT:]
+    steps = loop_seconds(30, partial(profiler, 30, True))[WAIT:]
     cycles = [sum(steps[at : at + LENGTH]) for at in range(0, 30 * LENGTH, LENGTH)]
     return cycles[-1] / cycles[0]
 
 
 def main():
-    times = interleaved(
-        {
-            "none": lambda: sum(loop_seconds(3, lambda _: None)),
-            "bare": bare,
-            "ours": lambda: sum(loop_seconds(3, ours(3, False))),
-            "ours with `JSONTraceHandler`": lambda: sum(loop_seconds(3, ours(3, True))),
-        },
-        ROUNDS,
-    )
-    floor = times.paired(lambda one: one["bare"] - one["none"])
-    rows = [
-        ("the steps of three cycles, no profiler", f"{times['none']:.2f} s", "", None),
-        ("added by bare torch.profiler", f"{floor:.2f| s}", "", None),
-    ]
+    jobs = {
+        "none": untraced,
+        "ours": partial(ours, False),
+        "ours with `JSONTraceHandler`": partial(ours, True),
+    }
+    # Each as a share of the job under bare torch.profiler.
+    times = interleaved({name: partial(ratio, job, bare) for name, job in jobs.items()}, ROUNDS)
+    floor = times.paired(lambda one: 1 / one["none"] - 1)
+    rows = [("added to the steps of three cycles by bare torch.profiler", f"{floor:.0%}", "", None)]
     for name in ("ours", "ours with `JSONTraceHandler`"):
-        ratio = times.paired(lambda one, name=name: (one[name] - one["none"]) / (one["bare"] - one["none"]))
-        rows.append((f"added by {name}, against that", f"{ratio:.2f|x}", "1.2x", ratio.at_most(1.2)))
+        added = times.paired(lambda one, name=name: (one[name] - one["none"]) / (1 - one["none"]))
+        rows.append((f"added by {name}, against that", f"{added:.2f|x}", "1.2x", added.at_most(1.2)))
     growth = Estimate.of([thirtieth_over_first() for _ in range(3)])
     show([*rows, ("the 30th cycle against the first", f"{growth:.2f|x}", "1.2x", growth.at_most(1.2))])
 

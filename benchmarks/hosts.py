@@ -154,8 +154,8 @@ def start_traceml(folder, port):
 
 
 @contextlib.contextmanager
-def traceml_process(folder):
-    """TraceML patches torch for the whole process, so it gets its own. Its aggregator is not timed."""
+def traceml_aggregator(folder):
+    """Runs the process that TraceML reports to, which is not timed. Yields its port."""
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
     serve = [sys.executable, "-c", "from traceml_ai.launcher.cli import main; main()", "serve"]
@@ -163,11 +163,20 @@ def traceml_process(folder):
     serve += [f"--aggregator-port={port}", f"--logs-dir={folder}", "--mode=summary"]
     with subprocess.Popen(serve, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as aggregator:
         try:
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(1, context, start_traceml, (folder, port)) as worker:
-                yield worker
+            yield port
         finally:
             aggregator.kill()
+
+
+@contextlib.contextmanager
+def traceml_process(folder):
+    """TraceML patches torch for the whole process, so it gets its own."""
+    context = multiprocessing.get_context("spawn")
+    with (
+        traceml_aggregator(folder) as port,
+        ProcessPoolExecutor(1, context, start_traceml, (folder, port)) as worker,
+    ):
+        yield worker
 
 
 def plain(folder):

@@ -1,10 +1,10 @@
 """The Composer jobs that the benchmarks time."""
 
 import contextlib
+import gc
 import io
 import logging
 import tempfile
-import time
 import warnings
 
 import torch
@@ -12,6 +12,8 @@ from composer import Callback, Trainer
 from composer.models import ComposerModel
 
 from composer_loopprof.demo import SmallLanguageModel
+
+from .turns import line_up, own_time
 
 warnings.simplefilter("ignore")
 logging.getLogger("composer").setLevel(logging.ERROR)
@@ -53,12 +55,16 @@ class StepEnds(Callback):
         self.times = []
 
     def epoch_start(self, state, logger):
-        self.times.append(time.perf_counter())
+        self.times.append(own_time())
 
     batch_end = epoch_start
 
 
-def fit(job, make_profiler, *callbacks):
+def no_profiler(folder):
+    return None
+
+
+def fit(job, make_profiler, *callbacks, before=line_up):
     """Trains for one epoch. `make_profiler` gets a scratch folder. Returns the seconds that `fit()` took."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer = Trainer(
@@ -70,11 +76,17 @@ def fit(job, make_profiler, *callbacks):
             progress_bar=False,
             device=DEVICE,
         )
-        began = time.perf_counter()
+        before()
+        began = own_time()
         trainer.fit()
-        seconds = time.perf_counter() - began
+        seconds = own_time() - began
         trainer.close()
     return seconds
+
+
+def warm_up(job, make_profiler, *callbacks):
+    """Pays for what a process does only once, such as imports and torch.profiler's first start."""
+    fit(job, make_profiler, *callbacks, before=gc.collect)
 
 
 def step_seconds(job, make_profiler, *callbacks):

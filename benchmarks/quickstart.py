@@ -3,48 +3,54 @@
 import contextlib
 import io
 import tempfile
-import time
 import warnings
-from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
 from composer_loopprof import load
 from composer_loopprof.cli.job import build_trainer
 from composer_loopprof.config.document import read_file
+from composer_loopprof.record import clock
 
-from .measure import UNDECIDED, Estimate, interleaved, show
+from .measure import UNDECIDED, Rounds, show
+from .turns import in_turns, line_up, own_time
 
 QUICKSTART = str(Path(__file__).parents[1] / "yamls/quickstart.yaml")
-ROUNDS = 15
+ROUNDS = 9
 
 
 def fit(override):
+    warnings.simplefilter("ignore")
+    clock.now = lambda: round(1e9 * own_time())  # so that the report leaves out the other job's turns
     trainer = build_trainer(read_file(QUICKSTART, [override]))
-    began = time.perf_counter()
+    line_up()
+    began = own_time()
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.fit()
-    seconds = time.perf_counter() - began
+    seconds = own_time() - began
     trainer.close()
     return seconds
 
 
-def main():
-    warnings.simplefilter("ignore")
+def one_round():
     with tempfile.TemporaryDirectory() as folder:
-        variants = {"off": lambda: fit("profiler=null"), "on": lambda: fit(f"profiler.folder={folder}")}
-        times = interleaved(variants, ROUNDS)
-        costs = [load(folder, run=run + 1).to_dict()["overhead"]["total_s"] for run in range(ROUNDS)]
-    added, stated = times.paired(lambda one: one["on"] - one["off"]), Estimate.of(costs)
-    share = times.paired(lambda one: one["on"] / one["off"] - 1)
-    measured = Estimate(*(seconds / stated.value for seconds in astuple(added)))
-    # The stated cost is within 30% of the measured one.
-    verdicts = {measured.at_least(1 / 1.3), measured.at_most(1 / 0.7)}
+        on, off = in_turns(partial(fit, f"profiler.folder={folder}"), partial(fit, "profiler=null"))
+        return {"off": off, "added": on - off, "stated": load(folder).to_dict()["overhead"]["total_s"]}
+
+
+def main():
+    times = Rounds([one_round() for _ in range(ROUNDS)])
+    added, stated = times.paired(lambda one: one["added"]), times.paired(lambda one: one["stated"])
+    share = times.paired(lambda one: one["added"] / one["off"])
+    told = times.paired(lambda one: one["stated"] / one["added"])
+    verdicts = {told.at_least(0.7), told.at_most(1.3)}
     is_met = False if False in verdicts else UNDECIDED if UNDECIDED in verdicts else True
     show(
         [
             ("the quickstart's `fit()`, no profiler", f"{times['off']:.2f} s", "", None),
             ("added by ours, with two cycles", f"{added:.2f| s}, or {share:.0%}", "", None),
-            ("the cost that its report states", f"{stated:.2f| s}", "within 30% of that", is_met),
+            ("the cost that its report states", f"{stated:.2f| s}", "", None),
+            ("that as a share of what was added", f"{told:.0%}", "70% to 130%", is_met),
         ]
     )
 

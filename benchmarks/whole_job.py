@@ -19,9 +19,10 @@ from composer import Callback
 
 from composer_loopprof import Profiler, auto_schedule
 
-from .hosts import traceml_process
-from .jobs import fit, step_seconds, transformer_job
-from .measure import interleaved, show
+from .hosts import start_traceml, traceml_aggregator
+from .jobs import fit, no_profiler, step_seconds, transformer_job
+from .measure import Estimate, show
+from .turns import ratio
 
 SECONDS = 30
 _PR_SET_PTRACER = 0x59616D61
@@ -44,10 +45,11 @@ def composers(folder):
 
 def with_py_spy(steps):
     command = [shutil.which("py-spy", path=os.path.dirname(sys.executable)), "record", "--nonblocking"]
+    command += ["--rate", "50"]  # by a clock that runs in both jobs' turns, so its usual 100 in this one's
     command += ["--pid", str(os.getpid()), "--output", os.devnull]
     ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(os.getpid()), 0, 0, 0)  # lets our children look
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as spy:
-        seconds = with_profiler(lambda _: None, steps)
+        seconds = with_profiler(no_profiler, steps)
         assert spy.poll() is None, "py-spy could not read this process"
         spy.send_signal(signal.SIGINT)
     return seconds
@@ -62,27 +64,36 @@ class TraceMLStep(Callback):
         self.step.__exit__(None, None, None)
 
 
-def with_traceml(steps):
-    return fit(transformer_job(steps), lambda _: None, TraceMLStep())
+def with_traceml(folder, port, steps):
+    start_traceml(folder, port)
+    return fit(transformer_job(steps), no_profiler, TraceMLStep())
 
 
-def main(rounds=7):
-    steps = round(SECONDS / median(step_seconds(transformer_job(40), lambda _: None)))
-    with tempfile.TemporaryDirectory() as folder, traceml_process(folder) as worker:
-        worker.submit(with_traceml, 10).result()
-        variants = {
-            "none": partial(with_profiler, lambda _: None, steps),
-            "ours, with `auto_schedule()`": partial(with_profiler, ours, steps),
-            "Composer's profiler, with one cycle": partial(with_profiler, composers, steps),
-            "py-spy": partial(with_py_spy, steps),
-            "TraceML": lambda: worker.submit(with_traceml, steps).result(),
+def main(rounds=7, rounds_of_peers=3):
+    steps = round(SECONDS / median(step_seconds(transformer_job(40), no_profiler)))
+
+    def added(job, rounds):
+        bare = partial(with_profiler, no_profiler, steps)
+        return Estimate.of([ratio(partial(job, steps), bare) - 1 for _ in range(rounds)])
+
+    own = added(partial(with_profiler, ours), rounds)
+    rows = [
+        (
+            f"added to {steps} steps by ours, with `auto_schedule()`",
+            f"{own:+.1%}",
+            "+1.5%",
+            own.at_most(0.015),
+        )
+    ]
+    with tempfile.TemporaryDirectory() as folder, traceml_aggregator(folder) as port:
+        others = {
+            "nothing: the job against itself": partial(with_profiler, no_profiler),
+            "Composer's profiler, with one cycle": partial(with_profiler, composers),
+            "py-spy": with_py_spy,
+            "TraceML": partial(with_traceml, folder, port),
         }
-        times = interleaved(variants, rounds)
-    rows = [(f"{steps} steps, no profiler", f"{times.pop('none'):.1f} s", "", None)]
-    for name in times:
-        added = times.paired(lambda one, name=name: one[name] / one["none"] - 1)
-        verdict = ("+1.5%", added.at_most(0.015)) if name.startswith("ours") else ("", None)
-        rows.append((f"added by {name}", f"{added:+.1%}", *verdict))
+        for name, job in others.items() if rounds_of_peers else ():
+            rows.append((f"added by {name}", f"{added(job, rounds_of_peers):+.1%}", "", None))
     show(rows)
 
 
