@@ -6,8 +6,10 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from msgspec import msgpack
@@ -47,6 +49,25 @@ def test_python_between_operators_gets_its_share(profiler, name):
     # A plain thread gives it none in the first two. benchmarks/sampling.py holds the share to 10 points.
     timed = sampled_loops.run(name, profiler.iterate(lasting(1.5)))
     assert sampled_share(profiler.summary()) == pytest.approx(timed, abs=0.3)
+
+
+@on_linux
+def test_code_that_lets_go_of_the_gil_only_for_instants_keeps_its_share(profiler):
+    names, values = np.array([f"name{number}" for number in range(15_000)], object), np.ones(600)
+
+    def look_up():
+        for _ in range(60):
+            names == "name"  # noqa: B015 - holds the GIL
+            values + values  # lets go of it for a microsecond
+
+    timed_s = 0.0
+    for _ in profiler.iterate(lasting(2)):
+        began = time.perf_counter()
+        look_up()
+        timed_s += time.perf_counter() - began
+        sampled_loops.operators(sampled_loops.LARGE, 2)
+    report = profiler.summary().to_dict()
+    assert sum(row["seconds"] for row in hot_lines(report, function="look_up")) > 0.7 * timed_s
 
 
 def test_samples_stay_exact_on_a_machine_where_they_cost_more(profiler, monkeypatch):

@@ -6,6 +6,9 @@ import threading
 import time
 from contextlib import suppress
 
+if sys.platform == "linux":
+    import resource
+
 _LOOK_EVERY_S = 0.2
 _BUSY_SHARE = 0.3
 # A sample that is this late was kept waiting by a call that holds the GIL.
@@ -74,6 +77,11 @@ class OtherThreads:
             self._are_busy = used_s > _BUSY_SHARE * elapsed
             self._cpu_before, self._before = cpu, time.monotonic()
         return self._are_busy
+
+
+def times_slept() -> int:
+    """Counts how often the calling thread has gone to sleep. Only Linux tells."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
 
 
 def _cpu_s(native_id: int) -> float:

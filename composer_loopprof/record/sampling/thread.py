@@ -15,25 +15,25 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress, count, repeat, starmap, takewhile
+from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
 
-from .activity import Activity, OtherThreads
+from .activity import Activity, OtherThreads, times_slept
 
 # The mean time between two samples grows with the run's age. A short run gets enough of them, a run of a
-# minute pays little, and after that each doubling of the age adds 1,400: a week has about 18,000.
-FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 0.1
-_FIRST_SAMPLES, _LATER_SAMPLES = 200, 2_000
+# minute pays little, and in the end each doubling of the age adds 1,400: a week has about 17,000.
+FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 0.25
+_FIRST_SAMPLES, _LATER_SAMPLES = 150, 2_000
 
-# A longer short interval misses short stretches of Python, and with a shorter one the wait never sleeps.
-# Waiting for the GIL wakes the thread once in each switch interval. Where calls hold it for long, that adds
-# up, so the longer interval takes over while samples are this late on average, and cost this much CPU time.
-# No job is likely to set these odd values, so they are known to be ours.
-_SHORT_SWITCH_US, _SPARING_SWITCH_US = 11, 301
+# The switch intervals that we set, from the most exact to the cheapest. No job is likely to set these odd
+# values, so they are known to be ours. `_Patience` chooses among them.
+_SPINNING_US, _SLEEPING_US, _SPARING_US = _SWITCH_INTERVALS_US = 2, 11, 301
+_LONG_SPIN_S, _MOST_SPUN_S = 0.0005, 0.00005
 _MOST_LATE_S, _MOST_CPU_S = 0.001, 0.0005
 _LONGEST_LEAD_S = 0.006
+_USUAL_SLEEPS = 4  # in one wait, beside one for each switch interval
 _MOST_FRAMES = 300
 _PR_SET_TIMERSLACK = 29
 
@@ -106,27 +106,40 @@ class SamplingThread:
         # Anywhere in the first interval, so that a call shorter than that gets its share.
         now = time.monotonic()
         due = now + self._interval_s(now) * self._random.random()
-        late_s = 0.0
-        for taken in count(10):  # so that the first few samples decide nothing
+        patience = _Patience()
+        while True:
             # Threads that compete for the GIL would lose time by handing it to each other so often.
             is_exact = not self._other_threads.are_busy()
-            # Early by as long as it may take to get the GIL at the usual switch interval.
-            lead = min(sys.getswitchinterval() + 0.0005, _LONGEST_LEAD_S) if is_exact else 0.0
-            if self._stopped.acquire(timeout=max(0.0, due - lead - time.monotonic())):
+            if (moment := self._wait_for(due, is_exact)) is None:
                 return
-            is_costly = late_s > _MOST_LATE_S * taken and time.thread_time() > _MOST_CPU_S * taken
-            sample = self._sample_at(due, _SPARING_SWITCH_US if is_costly else _SHORT_SWITCH_US)
+            sample = self._sample_at(moment, patience.switch_us)
             # A call that holds the GIL makes us late. We then find the loop just behind that call, and the
             # sample stands for every moment that has passed.
-            now, seconds = max(due, time.monotonic()), 0.0
-            late_s += now - due
-            sample.is_waiting = self._activity.is_waiting(late_s=now - due)
+            now, seconds = max(moment, time.monotonic()), 0.0
+            patience.waited(now - moment)
+            sample.is_waiting = self._activity.is_waiting(late_s=now - moment)
             while due <= now:
                 interval = self._interval_s(due)
                 seconds += interval
                 due += interval * self._random.uniform(0.5, 1.5)  # never in step with the loop
             sample.is_exact, sample.seconds = is_exact, seconds
             self._afterwards(sample)
+
+    def _wait_for(self, due: float, is_exact: bool) -> float | None:
+        """Sleeps until shortly before a sample. Gives the moment at which to take it, or None if stopped."""
+        # Early by as long as it may take to get the GIL at the usual switch interval.
+        lead = min(sys.getswitchinterval() + 0.0005, _LONGEST_LEAD_S) if is_exact else 0.0
+        sleeps = times_slept()
+        if self._stopped.acquire(timeout=max(0.0, due - lead - time.monotonic())):
+            return None
+        now = time.monotonic()
+        if not is_exact or now < due:
+            return due
+        # Code that lets go of the GIL for an instant, as pandas does, wakes us in vain and starts our wait
+        # anew. We got it where the loop let go for longer, so this place would be blamed for that code.
+        waited = now - due + lead
+        was_woken_in_vain = times_slept() - sleeps > _USUAL_SLEEPS + waited / sys.getswitchinterval()
+        return now + self._random.uniform(0, min(waited, FIRST_INTERVAL_S)) if was_woken_in_vain else due
 
     def _sample_at(self, due: float, switch_us: int) -> Sample:
         sample = Sample([], [])
@@ -136,6 +149,32 @@ class SamplingThread:
             steps = chain(_switch_interval.shortened(switch_us, left), steps)
         list(steps)  # built-ins only, so the GIL is kept from the end of the wait to the last of them
         return sample
+
+
+class _Patience:
+    """Chooses how long a sample waits before it asks for the GIL. The limits are means over all samples.
+
+    The shortest wait never sleeps, so it catches stretches of Python that end while a thread would wake. But
+    it burns a core if the loop is slow to answer. The next one still wakes once in each interval, which adds
+    up where calls hold the GIL for long.
+    """
+
+    def __init__(self) -> None:
+        self.switch_us = _SPINNING_US
+        self._samples = 10  # so that the first few decide little
+        self._late_s = self._spun_s = 0.0
+
+    def waited(self, seconds: float) -> None:
+        self._samples += 1
+        self._late_s += seconds
+        if self.switch_us == _SPINNING_US and seconds > _LONG_SPIN_S:
+            self._spun_s += seconds
+        if self._spun_s <= _MOST_SPUN_S * self._samples:
+            self.switch_us = _SPINNING_US
+        elif self._late_s > _MOST_LATE_S * self._samples and time.thread_time() > _MOST_CPU_S * self._samples:
+            self.switch_us = _SPARING_US
+        else:
+            self.switch_us = _SLEEPING_US
 
 
 def interval_s(age_s: float) -> float:
@@ -169,7 +208,7 @@ class _SwitchInterval:
 
     def __init__(self) -> None:
         self._usual_us = round(sys.getswitchinterval() * 1e6)
-        self._is_short = {1e-6 * _SHORT_SWITCH_US, 1e-6 * _SPARING_SWITCH_US}.__contains__
+        self._is_short = {1e-6 * microseconds for microseconds in _SWITCH_INTERVALS_US}.__contains__
 
     def shortened(self, microseconds: int, seconds: float) -> Iterator[Any]:
         """Gives an iterator that sleeps when it is read, and then gets the GIL at once."""
