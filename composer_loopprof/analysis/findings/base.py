@@ -32,9 +32,8 @@ class Prediction:
     limit: str | None = None
 
     def __str__(self) -> str:
-        text = (
-            f"Once fixed, expect {duration(self.expected_step_s)} a step in place of {duration(self.step_s)}"
-        )
+        gain = 1 - self.expected_step_s / self.step_s
+        text = f"Once fixed, expect {duration(self.expected_step_s)} a step, which is {gain:.0%} less"
         return f"{text}: {self.limit} then sets the pace." if self.limit else f"{text}."
 
 

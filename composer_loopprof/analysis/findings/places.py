@@ -12,6 +12,9 @@ from .base import Context, Finding
 
 # A line that has less of a finding's samples is not its cause.
 _LEAST_SHARE = 0.25
+# A line that has this much of the data wait is a better first cure than more workers.
+_MOST = 0.5
+_START_WITH_THE_LINE = "Start with that line: make it cheaper, or do its work once ahead of training."
 _WAITING_FOR_INPUT = (
     "That line waits and hardly computes, so more workers or threads than cores help, as does a local copy "
     "of the data."
@@ -45,6 +48,8 @@ def with_place(finding: Finding, context: Context) -> Finding:
     advice = finding.advice
     if finding.kind == "input_bound" and line.waits and (line.in_worker or line.is_users):
         advice += f" {_WAITING_FOR_INPUT}"
+    elif finding.kind == "input_bound" and line.is_users and share >= _MOST:
+        advice = f"{_START_WITH_THE_LINE} {advice}"
     return replace(finding, where=line.where, remarks=finding.remarks + remark, advice=advice)
 
 
@@ -55,10 +60,12 @@ def describe(line: Line) -> str:
         text += f" (`{line.source}`)"
     if line.in_worker:
         text = f"in the loader's workers, {text}"
+    # Of a compiled method, only the name is known.
+    calls = f"the method {line.calls[1:]}()" if line.calls and line.calls.startswith(".") else line.calls
     if line.waiting_s is None:
-        return f"{text}, which calls {line.calls}" if line.calls else text
+        return f"{text}, which calls {calls}" if calls else text
     text += ", which waits" if line.waits else ", which computes"
-    return f"{text} in {line.calls}" if line.calls else text
+    return f"{text} in {calls}" if calls else text
 
 
 def _shares(finding: Finding, cost: Cost) -> list[tuple[float, Line]]:

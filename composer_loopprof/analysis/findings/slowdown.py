@@ -68,7 +68,7 @@ def growing_pauses(context: Context) -> Iterator[Finding]:
         )
         if not is_steady or levels[-1] < max(2 * levels[0], levels[0] + LEAST_REPEATED_S):
             continue
-        first = min(pauses[0], levels[0])
+        first = min(pauses[0], _level_at_start(np.arange(len(pauses)), pauses, LEAST_PASSES, 0.5))
         if context.matters(seconds := (pauses - first).clip(0).sum()):
             evidence = (
                 f"In {stream.name}, {cost.label} takes longer after each pass: {duration(first)} "
@@ -111,14 +111,19 @@ def _growth(cost: Cost) -> tuple[float, float, float]:
     """The seconds over the level at the very first step, that level, and the last one."""
     stream = cost.stream
     numbers = np.flatnonzero(stream.is_usual[stream.is_step])
-    places, levels = levels_of(numbers, 5), levels_of(cost.usual, 5)
-    slope = max(0.0, (levels[1] - levels[0]) / (places[1] - places[0]))
-    first = max(0.0, levels[0] - slope * places[0])
+    first = _level_at_start(numbers, cost.usual, 5, 0.25)
     parts = min(len(numbers) // 3, 50)
     places, levels = levels_of(numbers, parts, 0.5), levels_of(cost.usual, parts, 0.5)
     curve = np.interp(np.arange(stream.step_count), [0, *places], [first, *levels])
     measured = (cost.seconds[stream.is_step] - first).clip(0).sum(dtype=np.float64)
     return float(min((curve - first).sum(), measured)), first, levels[-1]
+
+
+def _level_at_start(numbers: np.ndarray, series: np.ndarray, parts: int, quantile: float) -> float:
+    """Follows the growth between the series' first two parts back to number 0, which start-up may hide."""
+    places, levels = levels_of(numbers, parts, quantile), levels_of(series, parts, quantile)
+    slope = max(0.0, (levels[1] - levels[0]) / (places[1] - places[0]))
+    return float(max(0.0, levels[0] - slope * places[0]))
 
 
 def _advice(phase: str) -> str:
