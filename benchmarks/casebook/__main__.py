@@ -6,6 +6,7 @@ python -m benchmarks.casebook [NAME ...], where a name is a job's, or `first`, `
 import argparse
 import os
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median
 
 from ..measure import show
@@ -19,36 +20,40 @@ LEAST_NAMED, MOST_ERROR = 0.9, 0.15
 
 @dataclass(frozen=True)
 class Result:
-    is_named: bool
-    is_in_twin: bool
-    error: float | None  # of the predicted step, as a share of the twin's
+    """One case, with an entry for each round."""
+
+    is_named: list[bool]
+    is_in_twin: list[bool]
+    errors: list[float]  # of the predicted step, as a share of the twin's; only where there was a prediction
     py_spy_rank: int | None
 
 
 def try_case(case, options):
-    wrong, twin = profiled(case.job, True), profiled(case.job, False)
-    first = wrong.findings[0] if wrong.findings else None
-    error = None
-    if first and first["expected_step_s"]:
-        error = first["expected_step_s"] / twin.step_s[first["stream"]] - 1
+    """Runs the job and its twin in turn. The machine's speed differs between them, so there are rounds."""
+    pairs = [(profiled(case.job, True), profiled(case.job, False)) for _ in range(options.rounds)]
+    firsts = [(wrong.findings[0], twin) for wrong, twin in pairs if wrong.findings]
     lines = [] if options.no_py_spy else py_spy_lines(case.job, True)
     result = Result(
-        is_named=bool(first and case.is_named_by(first)),
-        is_in_twin=any(map(case.is_named_by, twin.findings)),
-        error=error,
+        is_named=[any(map(case.is_named_by, wrong.findings[:1])) for wrong, _ in pairs],
+        is_in_twin=[any(map(case.is_named_by, twin.findings)) for _, twin in pairs],
+        errors=[
+            first["expected_step_s"] / twin.step_s[first["stream"]] - 1
+            for first, twin in firsts
+            if first["expected_step_s"]
+        ],
         py_spy_rank=next((rank for rank, line in enumerate(lines, 1) if case.is_mistake(*line)), None),
     )
     cells = [
         case.name,
-        f"{wrong.wall_s:.1f} s",
-        first["kind"] if first else "none",
-        "yes" if result.is_named else "NO",
-        "-" if error is None else f"{error:+.0%}",
-        "THE SAME" if result.is_in_twin else kinds(twin),
+        f"{pairs[0][0].wall_s:.1f} s",
+        ", ".join(sorted({first["kind"] for first, _ in firsts})) or "none",
+        f"{sum(result.is_named)} of {len(pairs)}",
+        ", ".join(f"{error:+.0%}" for error in result.errors) or "-",
+        "THE SAME" if any(result.is_in_twin) else kinds(*(twin for _, twin in pairs)),
         result.py_spy_rank or "-",
     ]
     print("|", " | ".join(map(str, cells)), "|", flush=True)
-    explain(options, wrong, twin)
+    explain(options, *chain(*pairs))
     return result
 
 
@@ -59,8 +64,8 @@ def try_healthy(job, options):
     return not outcome.findings
 
 
-def kinds(outcome):
-    return ", ".join(finding["kind"] for finding in outcome.findings) or "none"
+def kinds(*outcomes):
+    return ", ".join(sorted({finding["kind"] for one in outcomes for finding in one.findings})) or "none"
 
 
 def explain(options, *outcomes):
@@ -71,13 +76,13 @@ def explain(options, *outcomes):
 
 
 def verdicts(name, results, options):
-    count, named = len(results), sum(one.is_named for one in results)
-    twins = sum(one.is_in_twin for one in results)
-    errors = [abs(one.error) for one in results if one.error is not None]
-    yield f"{name}: first finding is right", f"{named} of {count}", "90%", named >= LEAST_NAMED * count
+    count, named = len(results) * options.rounds, sum(sum(one.is_named) for one in results)
+    twins = sum(sum(one.is_in_twin) for one in results)
+    errors = [abs(error) for one in results for error in one.errors]
+    yield f"{name}: first finding is right", f"{named} of {count} runs", "90%", named >= LEAST_NAMED * count
     if not options.no_py_spy:
         spied = sum(one.py_spy_rank == 1 for one in results)
-        yield f"{name}: py-spy's largest line is right", f"{spied} of {count}", "", None
+        yield f"{name}: py-spy's largest line is right", f"{spied} of {len(results)}", "", None
     yield f"{name}: twins with that finding", twins, "0", not twins
     if errors:
         error = f"{median(errors):.0%} over {len(errors)} predictions"
@@ -87,6 +92,7 @@ def verdicts(name, results, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each job and its twin run")
     parser.add_argument("--no-py-spy", action="store_true", help="leave out the runs under py-spy")
     parser.add_argument("--explain", action="store_true", help="print each finding's evidence")
     options = parser.parse_args()
