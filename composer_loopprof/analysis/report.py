@@ -198,6 +198,7 @@ class Overhead(TypedDict):
     traced_steps_s: float | None
     start_and_end_s: float | None
     timing_s: float
+    sampling_s: float | None
     slower_after_cycle: float | None
 
 

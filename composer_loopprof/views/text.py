@@ -256,6 +256,8 @@ def _overhead(cost: Overhead, has_traced_steps: bool) -> list[str]:
         text += f"{duration(cost['traced_steps_s'])} in slower traced steps, "
     if cost["start_and_end_s"] is not None:
         text += f"{duration(cost['start_and_end_s'])} to start up and to finish its files, "
+    if cost["sampling_s"] is not None:
+        text += f"about {duration(cost['sampling_s'])} to sample stacks, "
     text += f"and about {duration(cost['timing_s'])} to time all steps."
     if has_traced_steps and cost["traced_steps_s"] is None:
         text += " What tracing added to its steps could not be told from their own time, and is not counted."

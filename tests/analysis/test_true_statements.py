@@ -39,6 +39,13 @@ def test_the_cost_of_tracing_is_taken_from_later_cycles():
     assert report["overhead"]["traced_steps_s"] == approx(0.4, rel=0.1)
 
 
+@pytest.mark.parametrize(("next_step_s", "billed_s"), [(0.1, 0.1), (5.0, 0.3)])
+def test_the_step_after_a_cycle_is_billed_to_the_profiler_up_to_the_exports_time(next_step_s, billed_s):
+    plant = together(add("profiler", 0.3, 54), add("forward", next_step_s, 55))
+    report = report_of(plant, traced=range(50, 55))
+    assert report["overhead"]["traced_steps_s"] == approx(billed_s, abs=0.01)
+
+
 def test_no_more_is_at_stake_than_was_measured():
     plant = together(add("Callback0", 0.03), add("Callback0", 0.6, 25))
     (finding,) = findings_of(plant, steps=28, traced=range(21))

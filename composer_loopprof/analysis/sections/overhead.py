@@ -7,17 +7,22 @@ from ..report import Report
 from ..run import RunData
 from ..streams import Stream
 
+_PROFILER = PHASES.index("profiler")
 # Opening, closing and writing a row costs about as much as this many spans.
 _SPANS_PER_ROW = 12
 # A span is timed in a tight loop. With cold caches and a host's wrappers it costs 3 to 10 times that.
 _IN_A_REAL_LOOP = 5
+# A stack sample takes the GIL from the loop twice, and is turned into a record's entry. See performance.md.
+_SAMPLE_S = 0.0003
 _WINDOW = 20
+# The helper process saves a trace during the next steps, and may take a core from them.
+_STEPS_AFTER_CYCLE = 2
 
 
 def add_overhead(report: Report, data: RunData) -> None:
     streams = data.streams
     wall = sum(stream.wall_s for stream in streams)
-    saving = sum(float(stream.paced[:, PHASES.index("profiler")].sum(dtype=np.float64)) for stream in streams)
+    saving = sum(float(stream.paced[:, _PROFILER].sum(dtype=np.float64)) for stream in streams)
     timing = _IN_A_REAL_LOOP * sum(
         (float(stream.rows["spans"].sum()) + _SPANS_PER_ROW * len(stream.rows))
         * stream.record.header.span_cost_s
@@ -26,7 +31,8 @@ def add_overhead(report: Report, data: RunData) -> None:
     slowed = [seconds for seconds in map(_slowed_by_tracing, streams) if seconds is not None]
     events = streams[0].record.events if streams else []
     at_ends = [event.seconds for event in events if event.kind == "overhead"]
-    total = saving + timing + sum(slowed) + sum(at_ends)
+    sampling = _SAMPLE_S * len(streams[0].record.tables["stack_samples"]) if streams else 0.0
+    total = saving + timing + sampling + sum(slowed) + sum(at_ends)
     report["overhead"] = {
         "total_s": total,
         "share": total / (wall + sum(at_ends)) if wall else None,
@@ -34,6 +40,7 @@ def add_overhead(report: Report, data: RunData) -> None:
         "traced_steps_s": sum(slowed) if slowed else None,
         "start_and_end_s": sum(at_ends) if at_ends else None,
         "timing_s": timing,
+        "sampling_s": sampling or None,
         "slower_after_cycle": _slower_after_cycle(streams[0]) if streams else None,
     }
 
@@ -51,14 +58,20 @@ def _slowed_by_tracing(stream: Stream) -> float | None:
     if not len(traced) or not len(untraced):
         return None
     added: list[float] = []
+    afterwards_s = 0.0
     for cycle in np.split(traced, np.flatnonzero(np.diff(traced) > 1) + 1):
         place = int(np.searchsorted(untraced, cycle[0]))
         if place and not is_start_up[cycle[0] - 1 : cycle[-1] + 1].any():
             sides = (untraced[:place][-_WINDOW:], untraced[place:][:_WINDOW])
-            added.extend(seconds[cycle] - max(np.median(seconds[side]) for side in sides if len(side)))
+            usual_s = max(np.median(seconds[side]) for side in sides if len(side))
+            added.extend(seconds[cycle] - usual_s)
+            following = sides[1][:_STEPS_AFTER_CYCLE]
+            # The helper's work grows with the trace as the export's does. Any more is the job's own.
+            export_s = stream.paced[steps[cycle[0]] : steps[cycle[-1]] + 2, _PROFILER].sum()
+            afterwards_s += float(np.clip((seconds[following] - usual_s).sum(), 0, export_s))
     if not added:
         return None
-    return min(max(0.0, float(np.median(added))) * len(traced), float(seconds[traced].sum()))
+    return min(max(0.0, float(np.median(added))) * len(traced), float(seconds[traced].sum())) + afterwards_s
 
 
 def _slower_after_cycle(stream: Stream) -> float | None:

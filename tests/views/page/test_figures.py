@@ -221,7 +221,7 @@ def check_page(tab, report):
         texts = re.findall(r"[\d.,]+ (?:ns|µs|ms|s|min)\b", tab.locator("footer p").first.inner_text())
         times = [
             cost[key]
-            for key in ("total_s", "saving_s", "traced_steps_s", "start_and_end_s", "timing_s")
+            for key in ("total_s", "saving_s", "traced_steps_s", "start_and_end_s", "sampling_s", "timing_s")
             if cost[key] is not None
         ]
         assert len(texts) == len(times) and all(map(agrees, texts, times))

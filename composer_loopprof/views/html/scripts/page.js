@@ -166,6 +166,7 @@ function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlist
     [cost?.saving_s, "to start and save traces"],
     [cost?.traced_steps_s, "in slower traced steps"],
     [cost?.start_and_end_s, "to start up and to finish its files"],
+    [cost?.sampling_s, "to sample stacks"],
   ].flatMap(([seconds, purpose]) => (seconds == null ? [] : `${duration(seconds)} ${purpose}, `));
   return [
     cost?.share != null &&
