@@ -17,12 +17,14 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
+from statistics import median
 
 import torch
 
 from composer_loopprof import Profiler, cyclic_schedule
 
 from .measure import interleaved, show
+from .turns import in_turns, line_up
 
 LOOPBACK = "127.0.0.1"
 
@@ -83,7 +85,7 @@ def ignite(folder, steps=10_000):
     ]
 
 
-def lightning(folder, steps=300):
+def lightning_step(folder, name, steps=2_000):
     from lightning.pytorch import Callback, LightningModule, Trainer
     from lightning.pytorch.profilers import SimpleProfiler
 
@@ -102,29 +104,45 @@ def lightning(folder, steps=300):
         def on_train_batch_end(self, *_):
             pass
 
-    def measure(name):
-        trainer = Trainer(
-            max_epochs=1,
-            callbacks=[Empty() for _ in range(5)],
-            profiler=SimpleProfiler() if name == "simple" else None,
-            accelerator="cpu",
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-        if profiler := ours(folder) if name == "ours" else None:
-            profiler.attach(trainer)
+    set_up()
+    trainer = Trainer(
+        max_epochs=1,
+        callbacks=[Empty() for _ in range(5)],
+        profiler=SimpleProfiler() if name == "simple" else None,
+        accelerator="cpu",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    if profiler := ours(folder) if name == "ours" else None:
+        profiler.attach(trainer)
+    line_up()
+    with contextlib.redirect_stdout(io.StringIO()):
         trainer.fit(Module(), batches := Stopwatch(steps, profiler))
-        return batches.microseconds
+    return batches.microseconds
 
-    cost = measured(measure, ("bare", "simple", "ours"), rounds=31)
-    excess = cost.paired(lambda one: one["ours"] - one["bare"] - 1.5 * (one["simple"] - one["bare"]))
-    is_met = excess.at_most(0)
+
+def lightning(folder, rounds=9):
+    """What is added here is a tenth of the step, so the jobs take turns."""
+    job, bare_steps = functools.partial(lightning_step, folder), []
+
+    def added_by(name):
+        profiled, bare = in_turns(functools.partial(job, name), functools.partial(job, "bare"))
+        bare_steps.append(bare)
+        return profiled / bare - 1
+
+    shares = measured(added_by, ("simple", "ours"), rounds)
+    step = median(bare_steps)
+    simple, own = (
+        shares.paired(lambda one: step * one["simple"]),
+        shares.paired(lambda one: step * one["ours"]),
+    )
+    is_met = shares.paired(lambda one: one["ours"] - 1.5 * one["simple"]).at_most(0)
     return [
-        ("Lightning, five empty callbacks: a step alone", f"{cost['bare']:.0f} us", "", None),
-        ("added by SimpleProfiler", added(cost, "simple"), "", None),
-        ("added by ours", added(cost, "ours"), "at most 1.5 x SimpleProfiler", is_met),
+        ("Lightning, five empty callbacks: a step alone", f"{step:.0f} us", "", None),
+        ("added by SimpleProfiler", f"{simple:.0f| us}", "", None),
+        ("added by ours", f"{own:.0f| us}", "at most 1.5 x SimpleProfiler", is_met),
     ]
 
 
@@ -199,10 +217,14 @@ def plain(folder):
     ]
 
 
-def main():
+def set_up():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+
+
+def main():
+    set_up()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         rows = [*ignite(folder), *lightning(folder), *plain(folder)]
     show(rows)

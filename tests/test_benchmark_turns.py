@@ -1,0 +1,41 @@
+"""Two benchmarked jobs take turns: neither runs, or is timed, while the other does."""
+
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from benchmarks.turns import in_turns, line_up, own_time
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it pins its own process to a core")
+
+
+def run_for(seconds):
+    """Gives the wall time that passed during so much of its own, and the id of a child that it leaves."""
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    line_up()
+    began, own_began = time.perf_counter(), own_time()
+    while own_time() < own_began + seconds:
+        pass
+    return began, time.perf_counter(), child.pid
+
+
+def fail():
+    line_up()
+    raise RuntimeError
+
+
+def test_the_jobs_own_times_do_not_overlap_and_their_children_are_ended():
+    began, ended, children = zip(*in_turns(partial(run_for, 0.5), partial(run_for, 0.5)), strict=True)
+    assert max(began) < min(ended)
+    assert max(ended) - min(began) > 0.9
+    for child in filter(psutil.pid_exists, children):
+        assert psutil.Process(child).status() != psutil.STATUS_STOPPED
+
+
+def test_a_job_that_fails_is_an_error():
+    with pytest.raises((EOFError, psutil.NoSuchProcess)):
+        in_turns(fail, partial(run_for, 0.1))
