@@ -13,6 +13,7 @@ from .intervals import Intervals
 from .repairs import STEP
 from .trace_file import Event
 
+GLOO = "gloo:"
 # Of one trace, so that its digest stays small.
 MOST_CALLS = 5000
 # A call's index among the series' phases, its seconds, and those of them in which the rank computed nothing
@@ -40,13 +41,17 @@ class Series(Struct, array_like=True):
 
 def collectives_in(
     spans: list[Event],
+    others: list[Event],
     steps: list[Event],
     work: DeviceWork,
     callers: Callers,
     phase_of: Callable[[Event], str],
 ) -> list[Series]:
-    """Lists NCCL's kernels and gloo's spans on the CPU. One launched before the trace is left out."""
-    gloo = [e for e in spans if e.name.startswith("gloo:") and e.cat in ("user_annotation", "cpu_op")]
+    """Lists NCCL's kernels and gloo's spans on the CPU. One launched before the trace is left out.
+
+    `others` are the spans that are no plain operators.
+    """
+    gloo = [e for e in others if e.name.startswith(GLOO) and e.cat in ("user_annotation", "cpu_op")]
     found = [*named_kernels(work, callers), *((span, span, span.name) for span in gloo)]
     if not found:
         return []

@@ -1,20 +1,22 @@
 """What a trace says, in brief: operators and kernels by phase, and how busy the GPU was."""
 
-from bisect import bisect_right
+import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from msgspec import Struct
 
 from .assemble import DATA_WAIT
 from .callers import Callers
-from .collectives import Series, collectives_in
+from .collectives import GLOO, Series, collectives_in
 from .device_work import DeviceWork
 from .gpu import GpuDetail, GpuTotals, add_details, add_totals, describe_gpu
 from .idle import LOADER
 from .intervals import Intervals
 from .model import ModelWork, add_models, describe_model
-from .nesting import Tracks, parents_in, tracks, with_ancestors
+from .nesting import Parents, Tracks, parents_in, tracks, with_ancestors
 from .repairs import STEP
 from .trace_file import DEVICE_WORK, LAUNCHES, UNTIMED, Event, Trace
 
@@ -133,29 +135,34 @@ def steps_in(spans: list[Event]) -> list[Event]:
 def digest(trace: Trace) -> Digest:
     """Sums up a trace."""
     spans = [event for event in trace.events if event.ph == "X"]
-    steps = steps_in(spans)
-    index = PhaseIndex(spans, steps)
-    on_host = (
-        e for e in spans if e.cat in _HOST_WORK and e.name != DATA_WAIT and not e.name.startswith(STEP)
-    )
-    operators = tracks(on_host)
-    work, callers = DeviceWork(spans), Callers(spans)
+    # Most spans are plain operators, so what looks for other kinds goes through `others` only.
+    names = {event.name for event in spans}
+    telling = {name for name in names if name.startswith((STEP, LOADER, GLOO))}
+    others = [event for event in spans if event.cat != "cpu_op" or event.name in telling]
+    steps = steps_in(others)
+    index = PhaseIndex(others, steps)
+    no_work = {DATA_WAIT, *(name for name in telling if name.startswith(STEP))}
+    operators = tracks([event for event in spans if event.cat in _HOST_WORK and event.name not in no_work])
+    parents = {thread: parents_in(track) for thread, track in operators.items()}
+    work, callers = DeviceWork(others), Callers(spans)
     gpu, detail = describe_gpu(trace, spans, steps, work, callers) if work.kernels else (None, None)
     thread = (steps[0].pid, steps[0].tid) if steps else None
-    loads = [span for span in spans if span.name.startswith(LOADER) and (span.pid, span.tid) == thread]
+    loads = [span for span in others if span.name.startswith(LOADER) and (span.pid, span.tid) == thread]
     return Digest(
         steps=len(steps),
         places=[PlaceTime(place, time / 1e6) for place, time in index.times.items()],
-        operators=_operators(operators, index),
+        operators=_operators(operators, parents, index),
         kernels=add_up(Work(index.place_of(e), e.name, 1, (e.dur or 0.0) / 1e6) for e in work.kernels),
         gpu=gpu,
         has_all_rows=True,
         gpu_detail=detail,
         lost_kernels=max(work.lost_kernels(), trace.header.get(UNTIMED, 0)),
-        collectives=collectives_in(spans, steps, work, callers, lambda event: index.place_of(event)[0]),
+        collectives=collectives_in(
+            spans, others, steps, work, callers, lambda event: index.place_of(event)[0]
+        ),
         steps_s=Intervals.of(steps).seconds,
         data_s=Intervals.of(loads).seconds,
-        model=describe_model(trace, operators, spans, steps, work),
+        model=describe_model(trace, operators, parents, others, steps, work),
         loader=loads[0].name if loads else "",
     )
 
@@ -208,19 +215,32 @@ class PhaseIndex:
         index = bisect_right(self._times, time) - 1
         return self._places[index] if index >= 0 else self._outside
 
+    def stretches(self, track: list[Event]) -> Iterator[tuple[Place, slice]]:
+        """Cuts a sorted track wherever the place changes."""
+        first = 0
+        while first < len(track):
+            change = bisect_right(self._times, track[first].start)
+            until = self._times[change] if change < len(self._times) else math.inf
+            end = bisect_left(track, until, first, key=attrgetter("ts"))
+            yield self.place_at(track[first].start), slice(first, end)
+            first = end
 
-def _operators(operators: Tracks, index: PhaseIndex) -> list[Work]:
+
+def _operators(operators: Tracks, parents: Parents, index: PhaseIndex) -> list[Work]:
     """Adds up the host's calls by place and name, each without the calls inside it."""
-    rows: dict[tuple[Place, str], Work] = {}
-    for track in operators.values():
-        own = [event.dur or 0.0 for event in track]
-        for position, parent in enumerate(parents_in(track)):
+    calls: dict[tuple[Place, str], Work] = {}
+    for thread, track in operators.items():
+        lengths = [event.dur or 0.0 for event in track]
+        own = lengths.copy()
+        for parent, length in zip(parents[thread], lengths, strict=True):
             if parent is not None:
-                own[parent] -= track[position].dur or 0.0
-        for event, microseconds in zip(track, own, strict=True):
-            key = index.place_at(event.ts or 0.0), event.name
-            row = rows.get(key) or rows.setdefault(key, Work(*key, 0, 0.0))
-            row.count += 1
-            if microseconds > 0:
-                row.self_s += microseconds / 1e6
-    return list(rows.values())
+                own[parent] -= length
+        for place, part in index.stretches(track):
+            by_name = defaultdict(list)
+            for event, microseconds in zip(track[part], own[part], strict=True):
+                by_name[event.name].append(microseconds if microseconds > 0 else 0.0)
+            for name, times in by_name.items():
+                row = calls.get((place, name)) or calls.setdefault((place, name), Work(place, name, 0, 0.0))
+                row.count += len(times)
+                row.self_s += sum(times) / 1e6
+    return list(calls.values())

@@ -1,10 +1,12 @@
 """A folder of plain trace files, as torch.profiler's users have them: any ranks, any cycles, no record."""
 
+import gc
 import gzip
 import heapq
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,10 +64,24 @@ def _is_trace(path: Path) -> bool:
     return b'"traceEvents"' in head or b'"deviceProperties"' in head
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Events form no cycles, and each full collection would go through lists of millions of them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def digest_file(path: str) -> DigestedFile:
     """Reads one trace. Raises ValueError if it cannot."""
     trace = read_for_digest(path)
-    names = (step.name.removeprefix(STEP) for step in steps_in([e for e in trace.events if e.ph == "X"]))
+    spans = [event for event in trace.events if STEP in event.name and event.ph == "X"]
+    names = (step.name.removeprefix(STEP) for step in steps_in(spans))
     steps = sorted(int(name) for name in names if re.fullmatch(r"\d{1,18}", name))
     rank = _number(trace.header, "rank")
     if rank is None and (named := _RANK_IN_NAME.search(Path(path).name)):

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from .assemble import MODEL, MODULES
 from .device_work import DeviceWork
 from .flops import FORMULAS, flops_of
-from .nesting import Tracks, parents_in, tracks
+from .nesting import Parents, Tracks, parents_in, tracks
 from .trace_file import Event, Trace
 
 _NODE = "autograd::engine::evaluate_function: "
@@ -76,7 +76,12 @@ def _longest(rates: list[Rate]) -> list[Rate]:
 
 
 def describe_model(
-    trace: Trace, operators: Tracks, spans: list[Event], steps: list[Event], work: DeviceWork
+    trace: Trace,
+    operators: Tracks,
+    parents: Parents,
+    spans: list[Event],
+    steps: list[Event],
+    work: DeviceWork,
 ) -> ModelWork:
     modules = [span for span in spans if span.cat == "module"]
     walk = _Walk(trace, {module.name for module in modules}, work)
@@ -84,7 +89,8 @@ def describe_model(
     # The training thread comes first: on a GPU, another thread runs the backward pass of what it recorded.
     training = (steps[0].pid, steps[0].tid) if steps else None
     for thread in sorted(by_thread, key=lambda thread: thread != training):
-        walk.follow(by_thread[thread])
+        track = by_thread[thread]
+        walk.follow(track, parents_in(track) if modules else parents[thread])
     return walk.result(len(steps))
 
 
@@ -169,8 +175,7 @@ class _Walk:
         self._operators_s = 0.0
         self._training_graph: _Graph | None = None
 
-    def follow(self, track: list[Event]) -> None:
-        parents = parents_in(track)
+    def follow(self, track: list[Event], parents: list[int | None]) -> None:
         scopes = self._scopes(track, parents) if self._types else [_Scope()] * len(track)
         # For each event, the counted call that it is in, and whether it is in an operator.
         calls: list[_Counted | None] = [None] * len(track)

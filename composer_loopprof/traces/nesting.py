@@ -1,20 +1,26 @@
 """Making every track strictly nested. Perfetto drops spans that overlap in any other way."""
 
 import heapq
+import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, eq
 
 from .trace_file import Event, metadata
 
 SIDE_TRACK_STRIDE = 10_000_000  # above any thread id
 _HALF_A_NANOSECOND = 0.0005  # in microseconds; a trace has no finer times
+_START = attrgetter("ts")
 _FRAME = "python_function"
 # Of two spans that cross, the one that ranks lower moves to a side track.
 _RANK = {"marker": 0, "gpu_user_annotation": 0, "user_annotation": 1}
 
 # Spans by process and thread.
 Tracks = dict[tuple[int | str | None, int | str | None], list[Event]]
+# For each of their spans, the position of its parent.
+Parents = dict[tuple[int | str | None, int | str | None], list[int | None]]
 
 
 def tracks(events: Iterable[Event]) -> Tracks:
@@ -24,24 +30,34 @@ def tracks(events: Iterable[Event]) -> Tracks:
         if event.ph == "X":
             spans[event.pid, event.tid].append(event)
     for track in spans.values():
-        # Two stable sorts are quicker than one by pairs.
-        track.sort(key=lambda event: event.dur or 0.0, reverse=True)
-        track.sort(key=attrgetter("ts"))
+        _sort(track)
     return spans
+
+
+def _sort(track: list[Event]) -> None:
+    """Sorts by start, which is quick since a trace is almost in that order, and then only the ties."""
+    track.sort(key=_START)
+    starts, end = list(map(_START, track)), 0
+    for first in compress(count(), map(eq, starts, starts[1:])):
+        if first >= end:
+            end = bisect_right(starts, starts[first], first)
+            track[first:end] = sorted(track[first:end], key=lambda event: event.dur or 0.0, reverse=True)
 
 
 def parents_in(track: list[Event]) -> list[int | None]:
     """Gives the position of each span's parent in a sorted track."""
     parents: list[int | None] = []
-    stack: list[int] = []
-    ends: list[float] = []
+    # The innermost open span and its end, and those around it.
+    parent: int | None = None
+    end = math.inf
+    stack: list[tuple[int | None, float]] = []
     for position, event in enumerate(track):
         start = event.ts or 0.0
-        while ends and ends[-1] - start < _HALF_A_NANOSECOND:
-            del stack[-1], ends[-1]
-        parents.append(stack[-1] if stack else None)
-        stack.append(position)
-        ends.append(start + (event.dur or 0.0))
+        while end - start < _HALF_A_NANOSECOND:
+            parent, end = stack.pop()
+        parents.append(parent)
+        stack.append((parent, end))
+        parent, end = position, start + (event.dur or 0.0)
     return parents
 
 

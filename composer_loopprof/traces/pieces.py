@@ -8,13 +8,15 @@ import msgspec
 
 from . import trace_file
 from .assemble import MODULES
+from .collectives import GLOO
 from .flops import FORMULAS
 from .trace_file import NO_ARGS, Event, Trace
 
-PIECE_BYTES = 4 * 10**6
+PIECE_BYTES = 10**5  # so that it is still in the cache each time that it is gone through
 # torch begins each event with one of these keys.
 _BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|name)"')
-_SEARCHED_BYTES = 10**5
+_SEARCHED_BYTES = 3000
+_ON_HOST = re.compile(b'"Device Type": 0')
 
 
 def read_for_digest(location: str) -> Trace:
@@ -38,10 +40,13 @@ def _read_in_pieces(file: IO[bytes]) -> Trace | None:
         if MODULES in piece.header and trace.events:  # the arguments that modules need are gone
             return None
         trace.header.update(piece.header)
-        trace.events.extend(
-            _needed(piece.events, shared, MODULES in trace.header or b'"Call stack"' in content)
-        )
+        trace.events += _needed(piece.events, shared, MODULES in trace.header or _has_call_stacks(content))
     return trace
+
+
+def _has_call_stacks(content: bytes) -> bool:
+    """Only old releases of torch put stacks into arguments alone. A key of newer ones spares the search."""
+    return b'"Ev Idx"' not in content and b'"Call stack"' in content
 
 
 def _pieces(file: IO[bytes]) -> Iterator[bytes]:
@@ -49,31 +54,29 @@ def _pieces(file: IO[bytes]) -> Iterator[bytes]:
     content = file.read(PIECE_BYTES)
     is_array = content.lstrip().startswith(b"[")
     closing, last_opening = (b"]", b"[") if is_array else (b"]}", b'{"traceEvents": [')
-    opening = b""
+    opening, earlier = b"", list[bytes]()
     while more := file.read(PIECE_BYTES):
         if cut := _BETWEEN_EVENTS.search(content, max(0, len(content) - _SEARCHED_BYTES)):
-            yield b"".join((opening, memoryview(content)[: cut.start(1)], closing))
-            content, opening, closing = content[cut.end(1) :], b"[", b"]"
+            yield b"".join((opening, *earlier, memoryview(content)[: cut.start(1)], closing))
+            earlier, opening, closing = [content[cut.end(1) :]], b"[", b"]"
         else:
-            more += file.read(len(content))  # so that a file with no such place is copied only a few times
-        content += more
-    yield (opening and last_opening) + content
+            earlier.append(content)
+        content = more
+    yield b"".join((opening and last_opening, *earlier, content))
 
 
 def _needed(events: list[Event], shared: dict[Any, Any], with_all_arguments: bool) -> list[Event]:
     """Picks the spans and a device's memory events. They no longer refer to the piece that they came from."""
-    needed = []
+    needed, share = [], shared.setdefault
     for event in events:
         if event.ph in ("X", "B", "E"):
-            is_read = with_all_arguments or event.cat != "cpu_op" or event.name in FORMULAS
-        elif event.name == "[memory]" and b'"Device Type": 0' not in bytes(event.args):
-            is_read = True
-        else:
-            continue
-        event.args = event.args.copy() if is_read or event.name.startswith("gloo:") else NO_ARGS
-        event.name, event.cat = (
-            shared.setdefault(event.name, event.name),
-            shared.setdefault(event.cat, event.cat),
-        )
-        needed.append(event)
+            name = event.name = share(event.name, event.name)
+            category = event.cat = share(event.cat, event.cat)
+            event.pid, event.tid = share(event.pid, event.pid), share(event.tid, event.tid)
+            is_read = category != "cpu_op" or name in FORMULAS or GLOO in name or with_all_arguments
+            event.args = event.args.copy() if is_read else NO_ARGS
+            needed.append(event)
+        elif event.name == "[memory]" and not _ON_HOST.search(event.args):
+            event.name, event.cat, event.args = "[memory]", share(event.cat, event.cat), event.args.copy()
+            needed.append(event)
     return needed

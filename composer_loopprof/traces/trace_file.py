@@ -30,6 +30,7 @@ _OLD_CATEGORIES = {
     "Memcpy": "gpu_memcpy",
     "Memset": "gpu_memset",
 }
+_CHECKED = DEVICE_WORK.union(_OLD_CATEGORIES)
 NO_ARGS = Raw(b"{}")
 _GZIP = b"\x1f\x8b"
 
@@ -177,17 +178,22 @@ def cleaned(trace: Trace) -> Trace:
     """Joins begin and end events, renames old categories, and drops events that have no time."""
     header, events = trace.header, trace.events
     msgspec.convert(header.get("baseTimeNanoseconds") or 0, _Nanoseconds, strict=False)
-    _join_pairs([event for event in events if event.ph in ("B", "E")])
+    # One pass over all events finds the few that may need a change.
+    suspects = [e for e in events if e.cat in _CHECKED or e.ph in ("B", "E") or e.ts is None]
+    _join_pairs([event for event in suspects if event.ph in ("B", "E")])
     untimed = msgspec.convert(header.get(UNTIMED, 0), int)
-    first = min((event.ts for event in events if event.ts), default=0.0)
-    kept = []
-    for event in events:
+    has_zeros = any(event.ts == 0 for event in suspects)
+    first = min((event.ts for event in events if event.ts), default=0.0) if has_zeros else 0.0
+    dropped = set()
+    for event in suspects:
         if event.cat in _OLD_CATEGORIES:
             event.cat = _OLD_CATEGORIES[event.cat]
         if event.cat in DEVICE_WORK and event.ph == "X" and not _is_timed(event, first):
             untimed += event.cat == "kernel"
-        elif event.ph != "E" and (event.ts is not None or event.ph == "M"):
-            kept.append(event)
+            dropped.add(id(event))
+        elif event.ph == "E" or (event.ts is None and event.ph != "M"):
+            dropped.add(id(event))
+    kept = [event for event in events if id(event) not in dropped] if dropped else events
     return Trace({**header, UNTIMED: untimed} if untimed else header, kept)
 
 

@@ -1,5 +1,6 @@
 """A trace that is read piece by piece has the digest of one that is read whole."""
 
+import gc
 import gzip
 import json
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.traces import pieces, trace_file
 from composer_loopprof.traces.digest import digest
+from composer_loopprof.traces.folder import digest_file
 from tests.support.traces import trace_paths
 
 
@@ -50,3 +52,18 @@ def test_a_file_that_is_cut_short_is_refused_by_name(text):
     Path("cut.json").write_text(text[: len(text) // 2])
     with pytest.raises(ValueError, match=r"cut\.json cannot be read as a trace"):
         pieces.read_for_digest("cut.json")
+
+
+def test_reading_leaves_the_garbage_collector_on_even_if_it_fails():
+    Path("cut.json").write_text("[{")
+    with pytest.raises(ValueError):
+        digest_file("cut.json")
+    assert gc.isenabled()
+
+
+def test_damaged_compression_is_refused_by_name(text):
+    packed = gzip.compress(text.encode())
+    for content in (packed[:-100], packed[:10] + b"\xff" * 50 + packed[60:], packed[:-8] + bytes(8)):
+        Path("bad.json.gz").write_bytes(content)
+        with pytest.raises(ValueError, match=r"bad\.json\.gz cannot be read as a trace"):
+            pieces.read_for_digest("bad.json.gz")
