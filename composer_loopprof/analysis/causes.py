@@ -17,13 +17,17 @@ class Causes:
         self._titles = [*PHASES, *(label.title for label in labels)]
         self._kinds = np.array(["whole phase"] * len(PHASES) + [label.kind for label in labels])
         self._overlaps = np.array([False] * len(PHASES) + [label.overlaps for label in labels])
-        self._device_seconds: dict[int, np.ndarray] = {}
-        usual = self._sample(np.flatnonzero(stream.is_usual))
+        usual = self._seconds(_some_of(np.flatnonzero(stream.is_usual)))
         self._usual = np.median(usual, axis=0) if len(usual) else np.zeros(len(self._titles))
 
     def of(self, rows: np.ndarray) -> str:
         """Names the part that grew most in these rows, or the largest if they are hardly slower."""
-        seconds = self._sample(rows).mean(axis=0)
+        return self._cause(self._seconds(_some_of(rows)).mean(axis=0), rows)
+
+    def of_each(self, rows: np.ndarray) -> list[str]:
+        return [self._cause(seconds, rows[[at]]) for at, seconds in enumerate(self._seconds(rows))]
+
+    def _cause(self, seconds: np.ndarray, rows: np.ndarray) -> str:
         is_part = np.isin(self._kinds, ("whole phase", "callback"))
         if seconds[is_part].sum() >= 1.25 * self._usual[is_part].sum():
             seconds = seconds - self._usual
@@ -49,23 +53,17 @@ class Causes:
     def _largest(seconds: np.ndarray, among: np.ndarray) -> int:
         return int(np.where(among, seconds, -np.inf).argmax())
 
-    def _on_device(self, callback: int) -> np.ndarray:
-        if callback not in self._device_seconds:
-            calls = self._stream.paced_callback(callback)
-            assert calls
-            self._device_seconds[callback] = self._stream.per_row(calls).astype(np.float32)
-        return self._device_seconds[callback]
-
-    def _sample(self, rows: np.ndarray) -> np.ndarray:
+    def _seconds(self, rows: np.ndarray) -> np.ndarray:
         stream, labels = self._stream, self._stream.record.labels
-        rows = rows[:: len(rows) // _STEPS_COMPARED + 1]
         phases, calls = stream.paced[rows].astype(np.float64), np.zeros((len(rows), len(labels)))
-        for index, row in enumerate(rows):
-            entries = stream.calls_in(row)
-            calls[index] = np.bincount(entries["label"], entries["seconds"], len(labels))
-        for column in np.flatnonzero(calls.any(axis=0)):
-            if (label := labels[column]).kind == "callback":
-                if stream.is_paced_by_device:
-                    calls[:, column] = self._on_device(int(column))[rows]
+        for column, label in enumerate(labels):
+            calls[:, column] = stream.seconds_in(column, rows)
+            if label.kind == "callback" and calls[:, column].any():
+                if stream.is_paced_by_device and (paced := stream.paced_callback(column)):
+                    calls[:, column] = stream.per_row(paced)[rows]
                 phases[:, label.phase] -= calls[:, column]
         return np.hstack([phases, calls])
+
+
+def _some_of(rows: np.ndarray) -> np.ndarray:
+    return rows[:: len(rows) // _STEPS_COMPARED + 1]

@@ -11,6 +11,7 @@ from ..phases import PHASES
 from ..text import counted, duration
 from ..traces.digest import Digest
 from .patterns import ENOUGH_S, LEAST_MEDIAN_S, LEAST_REPEATED_S, Spikes, spikes_in
+from .quantiles import median, quantile, quantiles
 from .streams import Stream
 
 # A smaller part of a stream can give no finding, so its series is not kept.
@@ -35,7 +36,7 @@ class Cost:
     def label(self) -> str:
         return f"{self.name} at {self.event}" if self.event else self.name
 
-    @cached_property
+    @property
     def usual(self) -> np.ndarray:
         return self.seconds[self.stream.is_usual].astype(np.float64)
 
@@ -50,7 +51,7 @@ class Cost:
         longest = self.seconds[is_mine & ~self.stream.is_start_up].max(initial=0)
         return np.minimum(self.seconds[is_mine], longest, dtype=np.float64)
 
-    @property
+    @cached_property
     def total_s(self) -> float:
         """Its time without what start-up and tracing added. Never more than was measured."""
         return self.stream.in_steps_s(self.seconds) + float(self.between.sum())
@@ -71,20 +72,22 @@ class Cost:
         workers = self.stream.loader.get("num_workers", 0) if self.phase == "data" else 0
         return min(0.15, 0.7 / max(workers, 1))
 
-    @property
+    @cached_property
     def steady_s(self) -> float:
         """Its time in steps without the rare spikes, or 0 if a busy machine could account for it."""
-        typical, high = np.quantile(self.usual, [0.5 if len(self.usual) >= 30 else 0.25, 1 - self.rare_share])
+        usual = self.seconds[self.stream.is_usual]
+        typical, high = quantiles(usual, [0.5 if len(usual) >= 30 else 0.25, 1 - self.rare_share])
         seconds = self.stream.in_steps_s(np.minimum(self.seconds, high))
         is_large = typical >= LEAST_MEDIAN_S or high >= LEAST_REPEATED_S or seconds >= ENOUGH_S
         return seconds if is_large or self.has_frequent_spikes else 0.0
 
     def describe_uneven(self, purpose: str = "") -> str | None:
         """Says how long it takes in which steps. Gives None if one mean describes them all."""
-        if np.median(self.usual) >= 0.75 * self.usual.mean():
+        usual = self.usual
+        if median(usual) >= 0.75 * usual.mean():
             return None
-        is_long = self.usual > self.usual.mean()
-        long, short = duration(self.usual[is_long].mean()), duration(self.usual[~is_long].mean())
+        is_long = usual > usual.mean()
+        long, short = duration(usual[is_long].mean()), duration(usual[~is_long].mean())
         steps = f"{is_long.sum():,} of {counted(len(is_long), 'step')} compared"
         return f"{long}{purpose} in {steps}, and {short} in the others"
 
@@ -99,7 +102,7 @@ def callback_costs(stream: Stream) -> Iterator[Cost]:
         seconds, by_event = np.zeros(len(stream.rows), np.float32), {}
         for calls in filter(None, map(stream.paced_callback, labels)):
             seconds += stream.per_row(calls)
-            by_event[calls.label.event] = calls.seconds.sum()
+            by_event[calls.label.event] = calls.seconds.sum(dtype=np.float64)
         if by_event:
             yield Cost(
                 stream, "callback", name, PHASES[phase], seconds, max(by_event, key=by_event.__getitem__)
@@ -109,17 +112,20 @@ def callback_costs(stream: Stream) -> Iterator[Cost]:
 def costs_of(stream: Stream, digest: Digest) -> list[Cost]:
     """Cuts all of a stream's time but the profiler's own into parts."""
     least = _LEAST_SHARE * stream.steady_s
-    phases = {name: stream.paced[:, index].copy() for index, name in enumerate(PHASES) if name != "profiler"}
-    if stream.is_paced_by_device:
-        # Data wait is lost only once the GPU has run out of queued work, the loader's own included.
-        idle = (phases["data"] - stream.is_step * _loader_kernels_s(digest)).clip(0)
-        phases["data"] = np.minimum(idle, stream.phases[:, _DATA])
-    costs = []
-    for cost in callback_costs(stream):
-        if cost.phase not in ("checkpoint", "profiler") and cost.seconds.sum() >= least:
-            phases[cost.phase] -= cost.seconds
-            costs.append(cost)
-    for name, seconds in phases.items():
+    costs = [
+        cost
+        for cost in callback_costs(stream)
+        if cost.phase not in ("checkpoint", "profiler") and cost.seconds.sum() >= least
+    ]
+    callbacks = costs.copy()
+    for name in (name for name in PHASES if name != "profiler"):
+        seconds = stream.paced[:, PHASES.index(name)]
+        if name == "data" and stream.is_paced_by_device:
+            # Data wait is lost only once the GPU has run out of queued work, the loader's own included.
+            idle = (seconds - stream.is_step * _loader_kernels_s(digest)).clip(0)
+            seconds = np.minimum(idle, stream.phases[:, _DATA])
+        for callback in (cost for cost in callbacks if cost.phase == name):
+            seconds -= callback.seconds
         if seconds.sum() >= least:
             costs.append(Cost(stream, "checkpoint" if name == "checkpoint" else "phase", name, name, seconds))
     pauses = []
@@ -128,7 +134,7 @@ def costs_of(stream: Stream, digest: Digest) -> list[Cost]:
             seconds = _take_out(stream.per_row(calls), costs, stream)
             pauses.append(Cost(stream, label.kind, label.name, "", seconds))
     if data := next((cost for cost in costs if (cost.kind, cost.phase) == ("phase", "data")), None):
-        waits = np.zeros(len(stream.rows))
+        waits = np.zeros(len(stream.rows))  # takes memory only where it is written
         waits[stream.is_first], data.seconds = split_epoch_starts(data)
         pauses.append(Cost(stream, "epoch_start", "data", "data", waits))
     return costs + pauses
@@ -149,9 +155,9 @@ def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarr
         return taken
     is_calm, wanted = stream.is_usual & (pauses == 0), pauses[rows]
     if stream.is_paced_by_device and is_calm.any():  # queued work covers a pause of the host's
-        usual_s = np.median(stream.seconds[is_calm]) * stream.is_step[rows]
+        usual_s = median(stream.seconds[is_calm]) * stream.is_step[rows]
         wanted = np.minimum(wanted, (stream.seconds[rows] - usual_s).clip(0))
-    levels = np.array([np.median(cost.seconds[is_calm]) if is_calm.any() else 0 for cost in costs])
+    levels = np.array([median(cost.seconds[is_calm]) if is_calm.any() else 0 for cost in costs])
     seconds = np.array([cost.seconds[rows] for cost in costs]).clip(0)
     excess = seconds - np.outer(levels, stream.is_step[rows])
     best_fit = (np.abs(excess - wanted) + wanted * (seconds < 0.99 * wanted)).argmin(axis=0)
@@ -175,7 +181,7 @@ def split_epoch_starts(data: Cost) -> tuple[np.ndarray, np.ndarray]:
     rest = np.where(stream.is_step, data.seconds, 0)
     others = data.seconds[stream.is_usual & ~stream.is_first]
     if len(others):
-        long_wait = np.quantile(others, 1 - data.rare_share)
+        long_wait = quantile(others, 1 - data.rare_share)
         extra = np.where(rest[firsts] > 2 * long_wait, rest[firsts] - others.mean(), 0).clip(0)
     else:  # each pass has one step, so only the loader's settings tell what it waits for
         extra = rest[firsts] if stream.restarts_workers else np.zeros(len(firsts))

@@ -31,13 +31,14 @@ def accounts_of(streams: list[Stream]) -> list[AttemptAccount]:
     if not streams:
         return []
     record = streams[0].record
+    if any(attempt.header.start_up is None for attempt in record.attempts):
+        return []
     rows = _Rows(streams)
     ends = [*record.attempt_starts[1:], len(record.rows)]
     accounts, earlier = [], None
     for attempt, first, last in zip(record.attempts, record.attempt_starts, ends, strict=True):
-        if (start_up := attempt.header.start_up) is None:
-            return []
-        accounts.append(rows.account(attempt, start_up, slice(first, last), earlier))
+        assert attempt.header.start_up
+        accounts.append(rows.account(attempt, attempt.header.start_up, slice(first, last), earlier))
         earlier = attempt
     return accounts
 
@@ -52,9 +53,11 @@ class _Rows:
 
     def __init__(self, streams: list[Stream]) -> None:
         record = streams[0].record
-        self._starts = record.rows["start"]
-        self._parts = {name: np.zeros(len(record.rows)) for name in ("compile", "checkpoint", "evaluation")}
-        self._steps, self._extra = np.zeros(len(record.rows)), np.zeros(len(record.rows))
+        self._starts = record.rows.columns["start"]
+        names = ("compile", "checkpoint", "evaluation")
+        self._parts = {name: np.zeros(len(record.rows), np.float32) for name in names}
+        self._steps = np.zeros(len(record.rows), np.float32)
+        self._first_step_s: dict[int, float] = {}  # by row: how much longer than usual a first step was
         self._is_step, self._is_repeated = np.zeros((2, len(record.rows)), bool)
         has_training = any(stream.trains and stream.step_count for stream in streams)
         for stream in streams:
@@ -62,36 +65,45 @@ class _Rows:
 
     def _add(self, stream: Stream, is_main: bool) -> None:
         at, checkpoint = stream.positions, stream.phases[:, _CHECKPOINT]
-        rest = (stream.host_seconds - checkpoint - stream.phases[:, _PROFILER]).clip(0)
-        compiling = np.minimum(rest, sum(map(stream.per_row, stream.calls("compile"))))
-        rest -= compiling
-        self._parts["compile"][at], self._parts["checkpoint"][at] = compiling, checkpoint
+        rest = (stream.host_seconds.astype(np.float32) - checkpoint - stream.phases[:, _PROFILER]).clip(0)
+        self._parts["checkpoint"][at] = checkpoint
+        if compiles := list(map(stream.per_row, stream.calls("compile"))):
+            self._parts["compile"][at] = compiling = np.minimum(rest, sum(compiles))
+            rest -= compiling
         if not is_main:
             self._parts["evaluation"][at] = rest
         elif stream.step_count:
             self._steps[at], self._is_step[at] = rest * stream.is_step, stream.is_step
-            self._extra[at] = (rest - stream.usual_step_s).clip(0)
             self._is_repeated[at] = _is_repeated(stream)
+            for row in stream.attempts_first_steps:
+                self._first_step_s[int(at[row])] = max(0.0, float(rest[row]) - stream.usual_step_s)
 
     def account(
         self, attempt: AttemptSpan, start_up: StartUp, rows: slice, earlier: AttemptSpan | None
     ) -> AttemptAccount:
         began = attempt.start - start_up.before_profiler_s - start_up.before_call_s
-        parts = {name: float(seconds[rows].sum()) for name, seconds in self._parts.items()}
-        steps, is_repeated = self._steps[rows].copy(), self._is_repeated[rows]
+        parts = {name: _sum(seconds[rows]) for name, seconds in self._parts.items()}
+        steps, is_repeated = self._steps[rows], self._is_repeated[rows]
         first, first_began, first_step_s = len(steps), attempt.end, 0.0
         if self._is_step[rows].any():
             first = int(self._is_step[rows].argmax())
-            first_began, first_step_s = self._starts[rows][first], float(self._extra[rows][first])
+            first_began, first_step_s = (
+                self._starts[rows.start + first],
+                self._first_step_s[rows.start + first],
+            )
             steps[first] -= first_step_s
-        before_s = sum(seconds[rows][:first].sum() for seconds in self._parts.values())
+        before_s = sum(_sum(seconds[rows][:first]) for seconds in self._parts.values())
         parts["start_up"] = max(0.0, float(first_began - began - before_s)) + first_step_s
-        parts["steps"], parts["repeated"] = float(steps[~is_repeated].sum()), float(steps[is_repeated].sum())
+        parts["steps"], parts["repeated"] = _sum(steps[~is_repeated]), _sum(steps[is_repeated])
         parts["other"] = max(0.0, attempt.end - began - sum(parts.values()))
         # The clocks of two nodes may disagree.
         parts["downtime"] = max(0.0, began - earlier.end) if earlier else 0.0
         follows_failure = earlier is not None and not earlier.has_finished
         return AttemptAccount(parts, start_up, first_step_s, int(is_repeated.sum()), follows_failure)
+
+
+def _sum(seconds: np.ndarray) -> float:
+    return float(seconds.sum(dtype=np.float64))
 
 
 def _is_repeated(stream: Stream) -> np.ndarray:

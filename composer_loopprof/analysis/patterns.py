@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from .quantiles import lower_quantile, median, quantile
 from .streams import Stream
 
 # A busy machine takes the CPU away for some milliseconds at a time. A median above this is not that.
@@ -31,12 +32,14 @@ class Spikes:
 def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
     """Finds the steps in which a part took much longer than usual, unless a busy machine could do that."""
     usual, usual_step = seconds[stream.is_usual], stream.usual_step_s
+    least = max(_LEAST_SPIKE_S, usual_step / 2)
+    if usual.max() - usual.min() < least:  # as in most parts, which spares the rest
+        return None
     is_judged = stream.is_step & ~stream.is_start_up & ~stream.has_compiled
-    extra = np.where(is_judged, seconds - np.median(usual), 0)
+    extra = np.where(is_judged, seconds - median(usual), 0)
     is_slowed = stream.is_traced & ~stream.is_usual
     if is_slowed.any():
         extra[is_slowed] -= max(0.0, np.median(extra[is_slowed]))
-    least = max(_LEAST_SPIKE_S, usual_step / 2)
     alone = max(LEAST_SINGLE_S, 3 * usual_step)
     # After a cycle our helper saves the trace, and may take a core from the job's next step.
     is_evidence = stream.is_usual & (stream.is_traced | ~stream.follows_traced | (extra >= alone))
@@ -54,22 +57,23 @@ def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
         large = among(extra >= size)
         if large.period and 2 * len(large.rows) * large.period > stream.step_count:
             # A smaller spike counts too if it keeps their period, or would count by itself.
-            is_due = _keeps_period(stream.numbers, large.rows, large.period)
-            return among((extra >= min(size, alone)) | (is_due & (extra >= max(least, size / 10))))
+            is_due = extra >= max(least, size / 10)
+            is_due[is_due] = _keeps_period(stream.numbers, np.flatnonzero(is_due), large.rows, large.period)
+            return among((extra >= min(size, alone)) | is_due)
     # A busy machine hits each part of a step in proportion to its length.
     size = max(least, LEAST_REPEATED_S)
     hits = int((sizes >= size).sum())
     slow_steps = int((stream.seconds[stream.is_usual] >= usual_step + size).sum())
-    quiet_share = np.quantile(usual, 0.25) / max(np.quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
+    quiet_share = quantile(usual, 0.25) / max(quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
     if hits >= 3 and _is_beyond_chance(hits, max(hits, slow_steps), max(0.05, quiet_share)):
         return among(extra >= size)
     return among(extra >= alone) if sizes[-1] >= alone else None
 
 
-def _keeps_period(steps: np.ndarray, rows: np.ndarray, period: int) -> np.ndarray:
-    """Whether each step is a whole number of periods, to within a tenth, from the last of `rows`."""
-    last = rows[(np.searchsorted(rows, np.arange(len(steps)), "right") - 1).clip(0)]
-    offset = (steps - steps[last]) % period
+def _keeps_period(steps: np.ndarray, rows: np.ndarray, spikes: np.ndarray, period: int) -> np.ndarray:
+    """Whether each row's step is a whole number of periods, to within a tenth, from the last spike's."""
+    last = spikes[(np.searchsorted(spikes, rows, "right") - 1).clip(0)]
+    offset = (steps[rows] - steps[last]) % period
     return np.minimum(offset, period - offset) <= period // 10
 
 
@@ -95,9 +99,9 @@ def period_of(steps: np.ndarray) -> int | None:
     return period if period > 1 and (~is_regular).sum() <= (len(distances) - 1) // 4 else None
 
 
-def levels_of(series: np.ndarray, parts: int, quantile: float = 0.25) -> np.ndarray:
+def levels_of(series: np.ndarray, parts: int, share: float = 0.25) -> np.ndarray:
     """Gives a low quantile of each of the series' equal parts, since whatever disturbs a run only adds."""
-    return np.array([np.quantile(part, quantile, method="lower") for part in np.array_split(series, parts)])
+    return np.array([lower_quantile(part, share) for part in np.array_split(series, parts)])
 
 
 def trend_score(series: np.ndarray) -> float:

@@ -60,7 +60,8 @@ class Peers:
         own = order[np.searchsorted(keys, self._keys, "right", order) - 1]
         self.is_present[index] = is_present = keys[own] == self._keys
         own = own[is_present]
-        with_gaps = np.add.reduceat(stream.paced[: steps[-1] + 1], np.r_[0, steps[:-1] + 1])[own]
+        rows, firsts = slice(steps[-1] + 1), np.r_[0, steps[:-1] + 1]
+        with_gaps = np.transpose([np.add.reduceat(one[rows], firsts)[own] for one in stream.paced.columns])
         for phase, seconds in self.seconds.items():
             seconds[index, is_present] = with_gaps[:, PHASES.index(phase)]
         was_saving = with_gaps[:, _PROFILER] > 0.1 * with_gaps.sum(axis=1)

@@ -34,14 +34,19 @@ class Analysis:
 def analyse_run(data: RunData) -> Analysis:
     report = empty_report([])
     report["streams"] = {stream.name: {} for stream in data.streams}
-    context = Context(data.streams, data.digests, data.peers, collectives=data.collectives)
-    context.streams_of_rank = data.streams_of_rank
-    found = find(context)
+    found = _findings(data)
     report["findings"] = [finding.row(sum(stream.wall_s for stream in data.streams)) for finding in found]
     for add_section in SECTIONS:
         add_section(report, data)
     ranks = {name: one.rank_steps() for name, one in data.peers.items()}
     return Analysis(report, found, data.streams, ranks, data.digests, data.statuses, data.run.started)
+
+
+def _findings(data: RunData) -> list[Finding]:
+    """Has a scope of its own, so that the context's long series are freed before the sections begin."""
+    context = Context(data.streams, data.digests, data.peers, collectives=data.collectives)
+    context.streams_of_rank = data.streams_of_rank
+    return find(context)
 
 
 def analyse_traces(traces: PlainTraces) -> Analysis:

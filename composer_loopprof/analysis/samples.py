@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..phases import PHASES
+from ..store.columns import Table
 from ..store.schema import ACTIVITY_UNKNOWN, WAITING
 from .report import Where
 from .stacks import Blame, blame
@@ -136,7 +137,7 @@ def samples_of(stream: "Stream") -> Samples:
     return Samples(entries[entries["seconds"] > 0], blames, record.sources)
 
 
-def _entries(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _entries(table: Table, rows: np.ndarray) -> np.ndarray:
     entries = np.zeros(len(table), _ENTRY)
     entries["label"] = entries["marker"] = -1
     for column in set(_ENTRY.names or ()).intersection(table.dtype.names or ()):
@@ -156,7 +157,7 @@ def _of_loop(stream: "Stream") -> np.ndarray:
     # Usual steps, other steps and the time between steps each have a mix of their own.
     kinds = stream.is_step.astype(np.int8) + stream.is_usual
     for kind in range(3):
-        timed = stream.phases[kinds == kind].sum(axis=0, dtype=np.float64)
+        timed = np.array([column[kinds == kind].sum(dtype=np.float64) for column in stream.phases.columns])
         chosen = np.flatnonzero(kinds[entries["row"]] == kind)
         phases = entries["phase"][chosen]
         sampled = np.bincount(phases, entries["seconds"][chosen], len(PHASES))
@@ -166,13 +167,13 @@ def _of_loop(stream: "Stream") -> np.ndarray:
 
 def _of_workers(stream: "Stream") -> np.ndarray:
     """Gives the workers' samples that were taken during the stream's rows."""
-    table, starts = stream.record.tables["worker_samples"], stream.record.rows["start"]
-    if not len(table):
+    if not len(table := stream.record.tables["worker_samples"]):
         return np.zeros(0, _ENTRY)
+    starts = stream.record.rows["start"]
     order = np.argsort(starts, kind="stable")
     positions = order[(np.searchsorted(starts, table["time"], "right", sorter=order) - 1).clip(0)]
     is_mine = np.isin(positions, stream.positions)
-    entries = _entries(table[is_mine], np.searchsorted(stream.positions, positions[is_mine]))
+    entries = _entries(table.where(is_mine), np.searchsorted(stream.positions, positions[is_mine]))
     entries["in_worker"] = True
     return entries
 

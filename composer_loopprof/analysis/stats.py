@@ -1,50 +1,64 @@
 """The statistics of one row of a report."""
 
+import math
 from typing import cast
 
 import numpy as np
 
+from .quantiles import quantiles
 from .report import Stats
+from .streams import Stream
 
-_PERCENTILES = (50, 95, 99)
+_SHARES = (0.5, 0.95, 0.99)
+# So many samples fit into a core's cache.
+_CACHED = 2**15
 
 
-def stats(
-    seconds: np.ndarray, steps: np.ndarray, is_traced: np.ndarray, counts: np.ndarray | None = None
-) -> Stats:
+def stats(stream: Stream, rows: np.ndarray, seconds: np.ndarray, counts: np.ndarray | None = None) -> Stats:
     """Sums up samples. Each entry is one, or `counts` equal samples that took `seconds` in all.
 
-    Traced samples stay out of the percentiles if there are others. What is undefined is None.
+    `rows` has each entry's row in the stream. Traced samples stay out of the percentiles if there are
+    others. What is undefined is None.
     """
     if not len(seconds):
         return cast(Stats, {**dict.fromkeys(Stats.__annotations__), "count": 0, "total_s": 0.0})
-    seconds = seconds.astype(np.float64, copy=False)
     if counts is not None and counts.max() == 1:
         counts = None
-    samples = seconds if counts is None else seconds / counts
-    count, total = len(seconds) if counts is None else int(counts.sum()), float(seconds.sum())
+    samples = seconds if counts is None else np.divide(seconds, counts, dtype=np.float64)
+    count, total = len(seconds) if counts is None else int(counts.sum()), float(seconds.sum(dtype=np.float64))
     least, most = samples.argmin(), samples.argmax()
-    variance = np.average((samples - total / count) ** 2, weights=counts)
-    kept = slice(None) if is_traced.all() else ~is_traced
-    p50, p95, p99 = _percentiles(samples[kept], None if counts is None else counts[kept]).tolist()
+    squares = _squared_deviations(samples, total / count, counts)
+    kept: slice | np.ndarray = slice(None)
+    if stream.is_traced.any() and not (is_traced := stream.is_traced[rows]).all():
+        kept = ~is_traced
+    p50, p95, p99 = _percentiles(samples[kept], None if counts is None else counts[kept])
     return Stats(
         count=count,
         total_s=total,
         mean_s=total / count,
-        std_s=float(np.sqrt(variance * count / (count - 1))) if count > 1 else None,
+        std_s=math.sqrt(squares / (count - 1)) if count > 1 else None,
         min_s=float(samples[least]),
-        min_step=int(steps[least]),
+        min_step=int(stream.numbers[rows[least]]),
         max_s=float(samples[most]),
-        max_step=int(steps[most]),
+        max_step=int(stream.numbers[rows[most]]),
         p50_s=p50,
         p95_s=p95,
         p99_s=p99,
     )
 
 
-def _percentiles(samples: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+def _squared_deviations(samples: np.ndarray, mean: float, counts: np.ndarray | None) -> float:
+    total = 0.0
+    for start in range(0, len(samples), _CACHED):
+        squares = np.subtract(samples[start : start + _CACHED], mean, dtype=np.float64)
+        squares *= squares
+        total += float((squares if counts is None else squares * counts[start : start + _CACHED]).sum())
+    return total
+
+
+def _percentiles(samples: np.ndarray, counts: np.ndarray | None) -> list[float]:
     if counts is None:
-        return np.percentile(samples, _PERCENTILES)
+        return quantiles(samples, _SHARES)
     order = samples.argsort()
     reached = np.cumsum(counts[order])
-    return samples[order][np.searchsorted(reached, np.array(_PERCENTILES) / 100 * reached[-1])]
+    return samples[order[np.searchsorted(reached, np.array(_SHARES) * reached[-1])]].tolist()

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from ..phases import PHASES
+from ..store.columns import Column, Matrix, Spool, Table
 from ..store.reader import Record
 from ..store.schema import BETWEEN_STEPS, COMPILED, COUNTERS, FIRST_IN_PASS, TRACED, LabelInfo
+from .quantiles import median
 from .samples import Samples, samples_of
 
 START_UP_STEPS = 3
@@ -32,6 +33,8 @@ class Stream:
 
     `phases` and `host_seconds` are the host's times. `paced` and `seconds` are the GPU's if it was timed,
     and conclusions rest on those: the host's only show where it happened to wait.
+
+    `rows`, `phases` and `paced` may lie in a file, so read them by column: `stream.phases[:, index]`.
     """
 
     def __init__(self, record: Record, index: int) -> None:
@@ -40,21 +43,18 @@ class Stream:
         self.loader: dict[str, Any] = record.loaders[self.name]
         self.expected = [record.labels[label] for stream, label in record.expected if stream == index]
         self._is_mine = record.rows["stream"] == index
-        self.positions = np.flatnonzero(self._is_mine)
-        self.rows = record.rows if self._is_mine.all() else record.rows[self._is_mine]
-        self.phases = self.rows["phases"]
-        self.host_seconds = self.phases.sum(axis=1, dtype=np.float64)
-        self.numbers = self.rows["step"]
-        flags = np.ascontiguousarray(self.rows["flags"])
+        self.positions = np.arange(len(self._is_mine), dtype=np.int32)[self._is_mine]
+        self.rows = record.rows.where(self._is_mine)
+        self.phases = self.rows.matrix("phases")
+        self.host_seconds = self.phases.row_sums()
+        self.wall_s = float(self.host_seconds.sum())
+        self.numbers, self.epochs = _narrowed(self.rows["step"]), self.rows.columns["epoch"]
+        flags = self.rows["flags"]
         self.is_step = flags & BETWEEN_STEPS == 0
         self.is_traced = flags & TRACED != 0
         self.has_compiled = flags & COMPILED != 0
         self.is_first = flags & FIRST_IN_PASS != 0
         self.step_count = int(self.is_step.sum())
-
-    @property
-    def wall_s(self) -> float:
-        return float(self.host_seconds.sum())
 
     @property
     def restarts_workers(self) -> bool:
@@ -66,7 +66,7 @@ class Stream:
         machine = self.record.header.machine
         return max(1, (machine.get("cores") or 1) // (machine.get("local_world_size") or 1))
 
-    @property
+    @cached_property
     def trains(self) -> bool:
         return self.name == "train" or bool(self.phases[:, PHASES.index("backward")].any())
 
@@ -77,28 +77,34 @@ class Stream:
                 yield calls
 
     def calls_of(self, label: int) -> Calls | None:
-        record = self.record
-        entries = np.flatnonzero(record.call_labels == label)
-        rows = record.call_rows[entries]
-        if len(self.rows) < len(record.rows):
-            is_mine = self._is_mine[rows]
-            entries, rows = entries[is_mine], self._own_row[rows[is_mine]]
-        if not len(entries):
+        if (table := self.record.calls.get(label)) is None:
             return None
-        calls = record.calls.take(entries)
-        return Calls(record.labels[label], rows, calls["count"], calls["seconds"].astype(np.float64))
+        rows, chosen = table["row"], slice(None)
+        if len(self.rows) < len(self.record.rows):
+            chosen = self._is_mine[rows]
+            rows = self._own_row[rows[chosen]]
+        if not len(rows):
+            return None
+        return Calls(self.record.labels[label], rows, table["count"][chosen], table["seconds"][chosen])
 
-    def calls_in(self, row: int) -> np.ndarray:
-        position, rows = self.positions[row], self.record.call_rows
-        first, last = rows.searchsorted(np.array([position, position + 1], rows.dtype))
-        return self.record.calls[first:last]
+    def seconds_in(self, label: int, rows: np.ndarray) -> np.ndarray:
+        """Gives the host's time in a label's calls in each of a few rows, without reading all its calls."""
+        if (table := self.record.calls.get(label)) is None:
+            return np.zeros(len(rows))
+        positions, order = np.unique(self.positions[rows], return_inverse=True)
+        entries, found = table.columns["row"].find(positions)
+        seconds = table.columns["seconds"][entries]
+        return np.bincount(positions.searchsorted(found), seconds, len(positions))[order]
 
-    def entries(self, table: str) -> tuple[np.ndarray, np.ndarray]:
+    def entries(self, table: str) -> tuple[np.ndarray, Table]:
         """Gives this stream's entries of a table with a `row` column, and their rows among the stream's."""
         entries = self.record.tables[table]
-        entries = entries[entries["row"] < len(self._is_mine)]  # a kill may come between the two
-        entries = entries[self._is_mine[entries["row"]]]
-        return np.searchsorted(self.positions, entries["row"]), entries
+        rows = entries["row"]
+        is_mine = rows < len(self._is_mine)  # a kill may come between a row and its entries
+        is_mine[is_mine] = self._is_mine[rows[is_mine]]
+        rows = rows[is_mine]
+        is_alone = len(self.rows) == len(self.record.rows)
+        return rows if is_alone else self._own_row[rows], entries.where(is_mine)
 
     def quantity(self, name: str) -> np.ndarray | None:
         """Gives how much of a quantity, such as "samples", each row has. None if it was never counted."""
@@ -117,44 +123,56 @@ class Stream:
         """Gives a system counter's samples that were taken in this stream's rows, start-up aside."""
         record = self.record
         samples = record.samples[record.samples["counter"] == COUNTERS.index((name, key))]
+        if not len(samples):
+            return samples
+        is_counted = self._is_mine.copy()
+        is_counted[self.positions[self.is_start_up]] = False
         rows = np.searchsorted(np.maximum.accumulate(record.rows["start"]), samples["time"]) - 1
-        return samples[np.isin(rows, self.positions[~self.is_start_up])]
+        return samples[(rows >= 0) & is_counted[rows]]
 
     def per_row(self, calls: Calls) -> np.ndarray:
-        return np.bincount(calls.row, calls.seconds, len(self.rows))
+        """Gives the calls' seconds in each row, as float32 like the phases."""
+        seconds = np.zeros(len(self.rows), np.float32)
+        np.add.at(seconds, calls.row, calls.seconds)
+        return seconds
 
     @cached_property
     def _own_row(self) -> np.ndarray:
         return np.cumsum(self._is_mine, dtype=np.int32) - 1
 
     @cached_property
-    def device(self) -> tuple[np.ndarray, np.ndarray]:
+    def device(self) -> tuple[np.ndarray, Matrix]:
         """The rows that have device times, and those times by phase."""
         rows, entries = self.entries("device")
-        return rows, entries["phases"]
+        return rows, entries.matrix("phases")
 
     @cached_property
     def has_device_time(self) -> np.ndarray:
-        return np.bincount(self.device[0], minlength=len(self.rows)) > 0
+        has_time = np.zeros(len(self.rows), bool)
+        has_time[self.device[0]] = True
+        return has_time
 
     @cached_property
     def is_paced_by_device(self) -> bool:
         return 2 * len(self.device[0]) > len(self.rows)
 
     @cached_property
-    def paced(self) -> np.ndarray:
+    def paced(self) -> Matrix:
         """Seconds by phase on the clock that sets the pace: the GPU's, if most rows have its times."""
         if not self.is_paced_by_device:
             return self.phases
-        rows, seconds = self.device
-        paced = self.phases.copy()
-        paced[rows] = seconds
+        (rows, on_device), spool = self.device, Spool()
+        paced = Matrix([Column(np.dtype(np.float32), spool) for _ in PHASES])
+        for index, column in enumerate(paced.columns):
+            seconds = self.phases[:, index]
+            seconds[rows] = on_device[:, index]
+            column.append(seconds)
         return paced
 
     @cached_property
     def seconds(self) -> np.ndarray:
         """Each row's length on the clock that sets the pace."""
-        return self.paced.sum(axis=1, dtype=np.float64) if self.is_paced_by_device else self.host_seconds
+        return self.paced.row_sums() if self.is_paced_by_device else self.host_seconds
 
     def paced_callback(self, label: int) -> Calls | None:
         """Gives a callback's calls on the clock that sets the pace. On a GPU, an entry is one row's calls."""
@@ -172,38 +190,36 @@ class Stream:
         return Calls(calls.label, called, counts[called], seconds[called])
 
     @cached_property
-    def _device_calls(self) -> tuple[np.ndarray, np.ndarray]:
+    def _device_calls(self) -> tuple[np.ndarray, Table]:
         return self.entries("device_calls")
 
     @cached_property
     def attempts_first_steps(self) -> np.ndarray:
-        return np.array([steps[0] for _, steps in self._attempts() if len(steps)], int)
+        firsts = (rows.start + self.is_step[rows].argmax() for rows in self._attempts())
+        return np.fromiter(firsts, int)
 
-    def _attempts(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each attempt's first row, and the rows of its steps."""
-        starts = np.searchsorted(self.positions, self.record.attempt_starts)
-        for start, end in zip(starts, [*starts[1:], None], strict=True):
-            yield start, start + np.flatnonzero(self.is_step[start:end])
+    def _attempts(self) -> list[slice]:
+        """The rows of each attempt that has steps."""
+        starts = self.positions.searchsorted(np.array(self.record.attempt_starts, np.int32)).tolist()
+        return [rows for rows in map(slice, starts, [*starts[1:], None]) if self.is_step[rows].any()]
 
     @cached_property
     def is_start_up(self) -> np.ndarray:
         """Each attempt's first steps, and as many more as stay slow, with all that comes before them."""
         is_start_up = np.zeros(len(self.rows), bool)
-        for start, steps in self._attempts():
-            if len(steps):
-                count = min(START_UP_STEPS, (len(steps) + 2) // 4)
-                seconds = self.seconds[steps]
-                is_slow = seconds[count : len(steps) // 5] > 2 * np.median(seconds)
-                count += len(list(takewhile(bool, is_slow)))
-                end = steps[count - 1] + 1 if count else steps[0]
-                is_start_up[start:end] = True
+        for rows in self._attempts():
+            seconds = self.seconds[rows][self.is_step[rows]]
+            count = min(START_UP_STEPS, (len(seconds) + 2) // 4)
+            is_slow = seconds[count : len(seconds) // 5] > 2 * median(seconds)
+            count += int(np.append(is_slow, False).argmin())
+            steps = np.flatnonzero(self.is_step[rows])
+            is_start_up[rows][: steps[count - 1] + 1 if count else steps[0]] = True
         return is_start_up
 
     @cached_property
     def follows_traced(self) -> np.ndarray:
         follows = np.zeros(len(self.rows), bool)
-        steps = np.flatnonzero(self.is_step)
-        follows[steps[1:]] = self.is_traced[steps[:-1]]
+        follows[self.is_step] = np.append(False, self.is_traced[self.is_step])[:-1]
         return follows
 
     @cached_property
@@ -221,7 +237,7 @@ class Stream:
 
     @cached_property
     def usual_step_s(self) -> float:
-        return float(np.median(self.seconds[self.is_usual]))
+        return median(self.seconds[self.is_usual])
 
     @cached_property
     def steady_s(self) -> float:
@@ -235,11 +251,22 @@ class Stream:
     def without_profiler(self) -> np.ndarray:
         return self.seconds - self.paced[:, _PROFILER]
 
+    @cached_property
+    def _other_steps(self) -> np.ndarray:
+        return np.flatnonzero(self.is_step & ~self.is_usual)
+
     def in_steps_s(self, seconds: np.ndarray) -> float:
         """Sums `seconds` over the steps. Start-up and traced ones count no more than usual ones would."""
-        usual, others = seconds[self.is_usual], seconds[self.is_step & ~self.is_usual]
+        usual, others = seconds[self.is_usual], seconds[self._other_steps]
         usual_s, others_s = float(usual.sum(dtype=np.float64)), float(others.sum(dtype=np.float64))
         return usual_s + min(others_s, usual_s / len(usual) * len(others))
+
+
+def _narrowed(numbers: np.ndarray) -> np.ndarray:
+    """Halves the memory of step numbers, unless their differences might overflow."""
+    return (
+        numbers.astype(np.int32) if 0 <= numbers.min(initial=0) <= numbers.max(initial=0) < 2**31 else numbers
+    )
 
 
 def streams_of(record: Record) -> list[Stream]:

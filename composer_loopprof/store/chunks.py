@@ -1,73 +1,156 @@
-"""A record's chunks with their tables unpacked, read anew or from where the last read ended."""
+"""One record file's chunks joined into tables, read anew or from where the last read ended."""
 
-from collections.abc import Iterator
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-from . import frames
-from .schema import TABLES, Chunk, unpack
+import numpy as np
+from msgspec import defstruct, field, structs
 
-_MAX_KEPT_BYTES = 10**9
+from . import frames
+from .columns import Spool, Table
+from .schema import TABLES, Chunk
+from .unpacking import unpack
+
+# Calls are kept by label, since that is how they are analysed, and so each needs its row.
+LABEL_CALL = np.dtype([("row", "<i4"), ("count", "<u4"), ("seconds", "<f4")])
+# Frames are unpacked together until they fill so much of the file: numpy is slow on a single one.
+BATCH_BYTES = 4 * 10**6
+_MAX_KEPT_BYTES = 4 * 10**9
 _TAIL_BYTES = 16  # a frame ends with its checksum
 
+# A chunk with None for what it lacks. Making a dozen empty lists would take longer than decoding it.
+_SparseChunk: Any = defstruct(
+    "SparseChunk",
+    [(one.name, one.type, field(default=None, name=one.encode_name)) for one in structs.fields(Chunk)],
+    gc=False,
+)
 
-def read_chunks(path: Path) -> Iterator[Chunk]:
-    return map(_unpacked, frames.read(path, Chunk))
+
+class Tables:
+    """The schema's TABLES, with the calls apart, in a table for each label."""
+
+    def __init__(self) -> None:
+        self.spool = Spool()
+        self.by_name = {name: Table(dtype, self.spool) for name, dtype in TABLES.items() if name != "calls"}
+        self.calls: dict[int, Table] = defaultdict(partial(Table, LABEL_CALL, self.spool))
+
+    def add(self, packed: dict[str, list[bytes]]) -> None:
+        first_row = len(self.by_name["rows"])
+        new = {name: unpack(packed[name], dtype) for name, dtype in TABLES.items() if packed[name]}
+        if calls := new.pop("calls", None):
+            self._add_calls(calls, first_row, new["rows"]["calls"] if "rows" in new else np.zeros(0, int))
+        for name, columns in new.items():
+            self.by_name[name].append(columns)
+
+    def _add_calls(self, calls: dict[str, np.ndarray], first_row: int, calls_in_rows: np.ndarray) -> None:
+        labels = calls.pop("label")
+        if calls_in_rows.sum() != len(labels):
+            raise ValueError("the record's calls do not match its steps")
+        calls["row"] = np.arange(first_row, first_row + len(calls_in_rows), dtype=np.int32).repeat(
+            calls_in_rows
+        )
+        # numpy's stable sort takes one pass for each byte.
+        labels = labels.astype(np.min_scalar_type(highest := int(labels.max())))
+        order = labels.argsort(kind="stable")
+        ends = labels.searchsorted(np.arange(highest + 1, dtype=labels.dtype), "right", order)
+        # The counts are mostly all 1, and then need no sorting.
+        calls = {name: one if one.min() == one.max() else one.take(order) for name, one in calls.items()}
+        for label, (start, end) in enumerate(pairwise([0, *ends])):
+            if start < end:
+                self.calls[label].append({name: values[start:end] for name, values in calls.items()})
+
+
+class Contents:
+    """A record file up to the byte `end`: its tables, and all the rest as one chunk."""
+
+    def __init__(self) -> None:
+        self.tables, self.rest = Tables(), Chunk()
+        self.end = 0
+
+    def read_on(self, path: Path) -> None:
+        """Adds the frames that follow. Damage raises once those before it are in."""
+        batch: list[Any] = []
+        start, end = self.end, self.end
+        adding: Future[None] | None = None
+        try:
+            for chunk, end in frames.read_from(path, _SparseChunk, start):
+                batch.append(chunk)
+                if end - start >= BATCH_BYTES:
+                    if adding:
+                        adding.result()
+                    # Inflating and unpacking take about as long, and both let go of the GIL.
+                    adding, batch, start = _meanwhile(partial(self._add, batch)), [], end
+        finally:
+            if adding:
+                adding.result()
+            self._add(batch)
+            self.end = end
+
+    def _add(self, chunks: list[Any]) -> None:
+        by_field = zip(Chunk.__struct_fields__, zip(*map(structs.astuple, chunks), strict=True), strict=False)
+        parts = defaultdict(list, {name: list(filter(None, values)) for name, values in by_field})
+        self.tables.add(parts)
+        for name, new in parts.items():
+            if isinstance(joined := getattr(self.rest, name), list):
+                joined.extend(chain.from_iterable(new))
+            elif isinstance(joined, dict):
+                joined.update(chain.from_iterable(map(dict.items, new)))
+
+    @property
+    def size(self) -> int:
+        return self.tables.spool.size + sum(map(len, self.rest.packed_stacks))
+
+
+def _meanwhile(task: Callable[[], None]) -> "Future[None]":
+    """Runs a task in a thread. A process that is exiting may get none, and then runs it at once."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            task()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    try:
+        threading.Thread(target=run, name="loopprof-reader").start()
+    except RuntimeError:
+        run()
+    return future
 
 
 class ChunkCache:
     """Keeps the records that it read last, so that only the new end of one that grows is decoded."""
 
     def __init__(self) -> None:
-        self._starts: dict[Path, _Start] = {}  # the most recently read last
+        # Each with the bytes before its end. The most recently read come last.
+        self._kept: dict[Path, tuple[Contents, bytes]] = {}
 
-    def read(self, path: Path) -> Iterator[Chunk]:
-        """Yields the whole record as one chunk. Damage raises after it, as it does for `read_chunks`."""
-        start = self._starts.pop(path, None)
-        if start is None or start.tail != _tail(path, start.end):  # cut short, or replaced
-            start = _Start()
-        try:
-            for chunk, end in frames.read_from(path, Chunk, start.end):
-                start.extend(_unpacked(chunk), end)
-        except frames.DamagedFile:
-            yield start.chunk
-            raise
-        start.tail = _tail(path, start.end)
-        self._starts[path] = start
-        kept = sum(one.size for one in self._starts.values())
-        while kept > _MAX_KEPT_BYTES:
-            kept -= self._starts.pop(next(iter(self._starts))).size
-        yield start.chunk
-
-
-class _Start:
-    """A record up to the byte `end`, as one chunk."""
-
-    def __init__(self) -> None:
-        tables: dict[str, Any] = {name: bytearray() for name in TABLES}
-        self.chunk = Chunk(**tables)
-        self.end = self.size = 0
-        self.tail = b""
-
-    def extend(self, chunk: Chunk, end: int) -> None:
-        for name in Chunk.__struct_fields__:
-            new = getattr(chunk, name)
-            if isinstance(new, dict):
-                getattr(self.chunk, name).update(new)
-            elif isinstance(new, list | bytes):
-                getattr(self.chunk, name).extend(new)
-        self.size += sum(len(getattr(chunk, name)) for name in TABLES) + sum(map(len, chunk.packed_stacks))
-        self.end = end
-
-
-def _unpacked(chunk: Chunk) -> Chunk:
-    for name, dtype in TABLES.items():
-        if packed := getattr(chunk, name):
-            setattr(chunk, name, unpack(packed, dtype))
-    return chunk
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[Contents]:
+        """Gives what is known of a file, and keeps it again once the caller has read on."""
+        contents, tail = self._kept.pop(path, (Contents(), None))
+        if tail != _tail(path, contents.end):  # cut short, or replaced
+            contents = Contents()
+        yield contents
+        self._kept[path] = contents, _tail(path, contents.end)
+        size = sum(one.size for one, _ in self._kept.values())
+        while size > _MAX_KEPT_BYTES:
+            size -= self._kept.pop(next(iter(self._kept)))[0].size
 
 
 def _tail(path: Path, end: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(0, end - _TAIL_BYTES))
-        return file.read(_TAIL_BYTES)
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, end - _TAIL_BYTES))
+            return file.read(_TAIL_BYTES)
+    except OSError:  # whoever reads on will report it
+        return b""

@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
+from zlib_ng import zlib_ng
 
 FORMAT = 1
 _MAGIC = b"LOOPPROF"
@@ -19,6 +20,8 @@ _ALL_BITS = 0xFFFFFFFF
 _MAX_FRAME_BYTES = 500 * 10**6  # once unpacked; a larger one counts as damage
 
 T = TypeVar("T")
+# zlib-ng inflates in two thirds of zlib's time. Its stub takes this class for an instance.
+_InflateError = cast(type[Exception], zlib_ng.error)
 
 
 class DamagedFile(ValueError):
@@ -80,15 +83,20 @@ def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int
                 f"{path} has format {version}, and this release reads up to {FORMAT}; "
                 "upgrade composer_loopprof"
             )
-        file.seek(max(start, _PREAMBLE.size))
+        end = file.seek(max(start, _PREAMBLE.size))
         while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
-            damage = f"{path} is damaged after byte {file.tell() - _LENGTH.size}"
             length, inverted = _LENGTH.unpack(prefix)
             if length ^ inverted != _ALL_BITS:
-                raise DamagedFile(damage)
+                raise _damage(path, end)
             if len(packed := file.read(length)) < length:
                 return
             try:
-                yield decoder.decode(zlib.decompressobj().decompress(packed, _MAX_FRAME_BYTES)), file.tell()
-            except (zlib.error, msgspec.DecodeError):
-                raise DamagedFile(damage) from None
+                one = decoder.decode(zlib_ng.decompressobj().decompress(packed, _MAX_FRAME_BYTES))
+            except (_InflateError, msgspec.DecodeError):
+                raise _damage(path, end) from None
+            end += _LENGTH.size + length
+            yield one, end
+
+
+def _damage(path: Path, after: int) -> DamagedFile:
+    return DamagedFile(f"{path} is damaged after byte {after}")

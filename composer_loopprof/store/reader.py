@@ -1,22 +1,22 @@
 """One rank's record, with its attempts joined, as tables."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from msgspec import msgpack, structs
 
 from ..text import counted, duration
 from . import frames, live
-from .chunks import ChunkCache, read_chunks
+from .chunks import ChunkCache, Contents, Tables
+from .columns import Table
 from .notes import CycleNote
 from .runs import AttemptFile
-from .schema import INTERNED, ROW, TABLES, Chunk, Event, Header, LabelInfo, SlowStep, Stack
-
-T = TypeVar("T")
+from .schema import INTERNED, Event, Header, LabelInfo, SlowStep, Stack
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Record:
 
     header: Header
     loaders: dict[str, dict[str, Any]]  # by stream, in the order of the streams' ids
-    tables: dict[str, np.ndarray]  # the schema's TABLES
+    tables: dict[str, Table]  # the schema's TABLES, but for the calls
+    calls: dict[int, Table]  # by label, each a table of LABEL_CALL
     # What the INTERNED columns refer to.
     labels: list[LabelInfo]
     quantity_names: list[str]
@@ -50,33 +51,32 @@ class Record:
     # The stream and label of each handler that a host declared, whether or not it ran.
     expected: list[tuple[int, int]]
 
-    def __post_init__(self) -> None:
-        self.rows, self.calls = self.tables["rows"], self.tables["calls"]
-        self.device, self.samples = self.tables["device"], self.tables["samples"]
+    @property
+    def rows(self) -> Table:
+        return self.tables["rows"]
+
+    @cached_property
+    def samples(self) -> np.ndarray:
+        return self.tables["samples"].as_array()
 
     @cached_property
     def stacks(self) -> list[Stack]:
         return list(map(msgpack.Decoder(Stack).decode, self.packed_stacks))
 
-    @cached_property
-    def call_rows(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.rows), dtype=np.int32), self.rows["calls"])
-
-    @cached_property
-    def call_labels(self) -> np.ndarray:
-        """A copy that is quick to search."""
-        return np.ascontiguousarray(self.calls["label"])
-
 
 def read_record(
     attempts: list[AttemptFile], on_damage: Callable[[str], None], cache: ChunkCache | None = None
 ) -> Record:
-    joined, read = _Joined(), cache.read if cache else read_chunks
+    joined = _Joined()
     for attempt in attempts:
         # Before the record, which is written first.
         beat = live.read(live.heartbeat_path(attempt.path), live.Heartbeat)
         delay = attempt.header.started - attempts[0].header.started
-        events = joined.add(_until_damage(attempt.path, read, on_damage), attempt.header, delay)
+        reading = cache.reading(attempt.path) if cache else nullcontext(Contents())
+        with reading as contents, _until_damage(attempt.path, on_damage):
+            contents.read_on(attempt.path)
+        joined.add(contents, attempt.header, delay)
+        events = contents.rest.events
         for line in _gaps(events, beat[0].calls_ended if beat else 0):
             on_damage(f"{attempt.path} {line}")
         if attempt is attempts[-1] and _breaks_off(attempt, events):
@@ -91,7 +91,7 @@ class _Joined:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self._buffers = {name: bytearray() for name in TABLES}
+        self._tables = Tables()
         self._interned: dict[str, dict[Any, int]] = {column: {} for column in INTERNED}
         self._sources: dict[tuple[str, int], str] = {}
         self._loaders: dict[str, dict[str, Any]] = {}
@@ -102,48 +102,42 @@ class _Joined:
         self._expected: list[tuple[int, int]] = []
         self._machine: dict[str, Any] = {}  # what the latest attempt learned after its header
 
-    def add(self, chunks: Iterator[Chunk], header: Header, delay: float) -> list[Event]:
-        """Appends an attempt that started `delay` seconds after the first, and returns its own events."""
-        offsets = {name: len(buffer) for name, buffer in self._buffers.items()}
-        first_row = offsets["rows"] // ROW.itemsize
-        self._attempt_starts.append(first_row)
-        ids: dict[str, list[int]] = {column: [] for column in (*INTERNED, "stream")}
-        ids["marker"] = ids["label"]
-        events: list[Event] = []
-        self._machine = {}
-        for chunk in chunks:
-            self._machine |= chunk.machine
-            for column, known in self._interned.items():
-                ids[column] += [known.setdefault(one, len(known)) for one in getattr(chunk, INTERNED[column])]
-            for stream in chunk.streams:
-                self._loaders[stream.name] = stream.loader
-                ids["stream"].append(list(self._loaders).index(stream.name))
-            for name, buffer in self._buffers.items():
-                buffer += getattr(chunk, name)
-            for step in chunk.slow_steps:
-                spans = [(ids["label"][label], start, length) for label, start, length in step.spans]
-                self._slow_steps.append(SlowStep(first_row + step.row, spans))
-            self._expected += [(ids["stream"][s], ids["label"][label]) for s, label in chunk.expected]
-            self._sources |= {(source.file, source.line): source.text for source in chunk.sources}
-            self.warnings += chunk.warnings
-            events += chunk.events
-        tables = {
-            name: np.frombuffer(self._buffers[name], dtype, offset=offsets[name])
-            for name, dtype in TABLES.items()
+    def add(self, contents: Contents, header: Header, delay: float) -> None:
+        """Appends an attempt that started `delay` seconds after the first."""
+        rest, first_row = contents.rest, len(self._tables.by_name["rows"])
+        ids = {
+            column: [known.setdefault(one, len(known)) for one in getattr(rest, INTERNED[column])]
+            for column, known in self._interned.items()
         }
-        end = delay + _last_sign_of_life(tables, events)
-        self._attempts.append(AttemptSpan(header, delay, end, _last_of_calls(events) == "finished"))
-        for table in tables.values():
-            _renumber(table, ids, {"row": first_row, "start": delay, "time": delay})
-        self._events += [structs.replace(event, time=event.time + delay) for event in events]
-        return events
+        self._loaders |= {stream.name: stream.loader for stream in rest.streams}
+        ids["stream"] = [list(self._loaders).index(stream.name) for stream in rest.streams]
+        ids["marker"] = ids["label"]
+
+        shifts = {"row": first_row, "start": delay, "time": delay}
+        for name, table in contents.tables.by_name.items():
+            _append_renumbered(self._tables.by_name[name], table, ids, shifts)
+        for own, label in enumerate(ids["label"]):
+            if own in contents.tables.calls:
+                _append_renumbered(self._tables.calls[label], contents.tables.calls[own], ids, shifts)
+        for step in rest.slow_steps:
+            spans = [(ids["label"][label], start, length) for label, start, length in step.spans]
+            self._slow_steps.append(SlowStep(first_row + step.row, spans))
+        self._expected += [(ids["stream"][s], ids["label"][label]) for s, label in rest.expected]
+        self._sources |= {(source.file, source.line): source.text for source in rest.sources}
+        self._events += [structs.replace(event, time=event.time + delay) for event in rest.events]
+        self.warnings += rest.warnings
+        self._machine = rest.machine
+        self._attempt_starts.append(first_row)
+        end = delay + _last_sign_of_life(contents.tables.by_name, rest.events)
+        self._attempts.append(AttemptSpan(header, delay, end, _last_of_calls(rest.events) == "finished"))
 
     def record(self, header: Header) -> Record:
         interned: dict[str, Any] = {INTERNED[column]: list(known) for column, known in self._interned.items()}
         return Record(
             structs.replace(header, machine=header.machine | self._machine),
             self._loaders,
-            {name: np.frombuffer(self._buffers[name], dtype) for name, dtype in TABLES.items()},
+            self._tables.by_name,
+            dict(self._tables.calls),
             **interned,
             sources=self._sources,
             attempt_starts=self._attempt_starts,
@@ -177,31 +171,37 @@ def _last_of_calls(events: list[Event]) -> str:
     return next(kinds, "began")
 
 
-def _last_sign_of_life(tables: dict[str, np.ndarray], events: list[Event]) -> float:
-    times = [event.time + event.seconds for event in events]
-    times += [row["start"] + row["phases"].sum() for row in tables["rows"][-1:]]
-    return float(max([0.0, *times, *tables["samples"]["time"][-1:]]))
+def _last_sign_of_life(tables: dict[str, Table], events: list[Event]) -> float:
+    times = [0.0, *(event.time + event.seconds for event in events)]
+    if len(rows := tables["rows"]):
+        times.append(rows.columns["start"][-1] + rows.matrix("phases")[-1].sum())
+    if len(samples := tables["samples"]):
+        times.append(samples.columns["time"][-1])
+    return float(max(times))
 
 
-def _renumber(table: np.ndarray, ids: dict[str, list[int]], shifts: dict[str, float]) -> None:
-    for column in table.dtype.names or ():
-        if column in ids and ids[column] != list(range(len(ids[column]))):
-            table[column] = np.array(ids[column], table.dtype[column])[table[column]]
-        elif shifts.get(column):
-            table[column] += shifts[column]
+def _append_renumbered(joined: Table, own: Table, ids: dict[str, list[int]], shifts: dict[str, Any]) -> None:
+    for name, column in own.columns.items():
+        if name in ids and ids[name] != list(range(len(ids[name]))):
+            joined.columns[name].extend(column, np.array(ids[name]).take)
+        elif shifts.get(name):
+            joined.columns[name].extend(column, partial(np.add, shifts[name]))
+        else:
+            joined.columns[name].extend(column)
 
 
 def read_notes(attempts: list[AttemptFile], on_damage: Callable[[str], None]) -> list[CycleNote]:
-    paths = [attempt.path.with_suffix(".cycles") for attempt in attempts]
-    read = partial(frames.read, content=CycleNote)
-    return [note for path in paths if path.exists() for note in _until_damage(path, read, on_damage)]
+    notes: list[CycleNote] = []
+    for path in filter(Path.exists, (attempt.path.with_suffix(".cycles") for attempt in attempts)):
+        with _until_damage(path, on_damage):
+            notes.extend(frames.read(path, CycleNote))
+    return notes
 
 
-def _until_damage(
-    path: Path, read: Callable[[Path], Iterator[T]], on_damage: Callable[[str], None]
-) -> Iterator[T]:
+@contextmanager
+def _until_damage(path: Path, on_damage: Callable[[str], None]) -> Iterator[None]:
     try:
-        yield from read(path)
+        yield
     except frames.DamagedFile as error:
         on_damage(str(error))
     except OSError as error:

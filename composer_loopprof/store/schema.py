@@ -230,7 +230,3 @@ class Chunk(Struct, omit_defaults=True):
 def pack(table: np.ndarray) -> bytes:
     """Byte columns in place of records: like bytes lie together and compress better."""
     return table.view(np.uint8).reshape(len(table), table.itemsize).T.tobytes()
-
-
-def unpack(packed: bytes, dtype: np.dtype) -> bytes:
-    return np.frombuffer(packed, np.uint8).reshape(dtype.itemsize, -1).T.tobytes()

@@ -3,6 +3,7 @@ import io
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from rich.cells import cell_len
 
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import Profiler, load
+from composer_loopprof.analysis.quantiles import lower_quantile, quantiles
 from composer_loopprof.analysis.stats import stats
 from composer_loopprof.phases import PHASES
 from composer_loopprof.store import frames
@@ -25,10 +27,21 @@ DOCS = Path(__file__).parents[2] / "docs"
 def test_statistics_agree_with_numpy_and_percentiles_skip_traced_steps():
     seconds = np.random.default_rng(0).random(50)
     is_traced = seconds > 0.8
-    row = stats(seconds, np.arange(50) + 7, is_traced)
+    row = stats(SimpleNamespace(numbers=np.arange(50) + 7, is_traced=is_traced), np.arange(50), seconds)
     assert (row["total_s"], row["std_s"]) == pytest.approx((seconds.sum(), seconds.std(ddof=1)))
     assert (row["min_step"], row["max_step"]) == (seconds.argmin() + 7, seconds.argmax() + 7)
     assert row["p95_s"] == pytest.approx(np.percentile(seconds[~is_traced], 95))
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 20, 101, 5000])
+def test_quantiles_agree_with_numpy(length):
+    series, shares = np.random.default_rng(0).random(length).round(2), [0, 0.25, 0.5, 0.5, 0.95, 0.99, 1]
+    before = series.copy()
+    assert quantiles(series, shares) == pytest.approx(np.quantile(series, shares))
+    assert [lower_quantile(series, one) for one in shares] == list(
+        np.quantile(series, shares, method="lower")
+    )
+    assert (series == before).all()
 
 
 def test_slowest_steps_come_first_with_the_part_that_grew():

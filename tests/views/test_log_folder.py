@@ -47,7 +47,10 @@ def content(logs):
 def rows_decoded(logs):
     with mock.patch.object(chunks, "unpack", wraps=chunks.unpack) as unpack:
         content(logs)
-    return sum(len(call.args[0]) for call in unpack.call_args_list if call.args[1] == ROW) // ROW.itemsize
+    return (
+        sum(len(b"".join(call.args[0])) for call in unpack.call_args_list if call.args[1] == ROW)
+        // ROW.itemsize
+    )
 
 
 def test_a_record_that_grew_is_read_from_its_old_end(record):

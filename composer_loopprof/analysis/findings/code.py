@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -159,7 +160,7 @@ def _from_markers(cost: Cost, context: Context) -> Iterator[Finding]:
         return
     if 2 * samples_in(cost).seconds > cost.seconds.sum():
         return
-    others = np.delete(stream.phases, PHASES.index("other"), axis=1).max(axis=1)
+    others = reduce(np.maximum, (stream.phases[:, at] for at, name in enumerate(PHASES) if name != "other"))
     found = []
     for calls in stream.calls("marker"):
         seconds = stream.per_row(calls)

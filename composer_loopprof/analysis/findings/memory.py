@@ -67,16 +67,19 @@ def _growth(context: Context, name: str, samples: np.ndarray, advice: str) -> Fi
 def _loop_samples(streams: list[Stream], counter: tuple[str, str]) -> np.ndarray:
     """Gives a counter's samples in usual steps, less what the first cycles added."""
     record = streams[0].record
+    samples = record.samples[record.samples["counter"] == COUNTERS.index(counter)]
+    if not len(samples):
+        return samples
     first_row = record.attempt_starts[-1]
     is_usual = np.zeros(len(record.rows), bool)
     for stream in streams:
         is_usual[stream.positions] = ~stream.is_start_up & ~stream.is_traced
     flags = record.rows["flags"][first_row:]
-    steps = np.flatnonzero(flags & BETWEEN_STEPS == 0)
-    is_traced = (flags[steps] & TRACED != 0).astype(int)
-    first_cycles = first_row + steps[np.diff(is_traced, prepend=0) > 0][:CYCLES_THAT_ALLOCATE]
+    is_step = flags & BETWEEN_STEPS == 0
+    is_traced, begins_cycle = flags[is_step] & TRACED != 0, np.zeros(len(flags), bool)
+    begins_cycle[is_step] = is_traced & ~np.append(False, is_traced)[:-1]
+    first_cycles = first_row + np.flatnonzero(begins_cycle)[:CYCLES_THAT_ALLOCATE]
     starts = np.maximum.accumulate(record.rows["start"][first_row:])
-    samples = record.samples[record.samples["counter"] == COUNTERS.index(counter)]
     rows = np.searchsorted(starts, samples["time"]) - 1
     samples, rows = samples[rows >= 0], first_row + rows[rows >= 0]
     samples, rows = samples[is_usual[rows]], rows[is_usual[rows]]
@@ -88,7 +91,8 @@ def _loop_samples(streams: list[Stream], counter: tuple[str, str]) -> np.ndarray
 def _worker_samples(streams: list[Stream]) -> Iterator[np.ndarray]:
     """Gives the workers' samples in each stream, and then in their longest life: epochs may restart them."""
     for stream in streams:
-        samples = stream.counter("memory/workers", "private_gb")
+        if not len(samples := stream.counter("memory/workers", "private_gb")):
+            continue
         rows = np.searchsorted(np.maximum.accumulate(stream.rows["start"]), samples["time"]) - 1
         # Before a pass's first batch, they may still be importing.
         is_kept = (

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from ...phases import PHASES
 from ..sections.throughput import padding_share
 from .base import Context, Finding
@@ -31,7 +33,7 @@ def padding(context: Context) -> Iterator[Finding]:
         if excess >= EXCESS_SHARE:
             evidence += f", and {excess:.0%} lie beyond the batch's longest sample"
         avoidable, advice = (excess, SHORTEN) if excess >= EXCESS_SHARE else (share, GROUP)
-        seconds = avoidable * stream.in_steps_s(stream.paced[:, _MODEL_PHASES].sum(axis=1))
+        seconds = avoidable * stream.in_steps_s(np.sum([stream.paced[:, at] for at in _MODEL_PHASES], axis=0))
         if context.matters(seconds):
             evidence += ". The model's work on those is estimated from that share"
             yield Finding(

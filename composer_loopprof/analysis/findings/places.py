@@ -64,6 +64,8 @@ def describe(line: Line) -> str:
 def _shares(finding: Finding, cost: Cost) -> list[tuple[float, Line]]:
     """Gives the lines with their share of what the finding claims of its part, largest first."""
     stream, samples = cost.stream, samples_in(cost)
+    if not len(samples):
+        return []
     numbers = np.arange(len(stream.rows))
     is_claimed, is_calm = ~stream.is_start_up, np.zeros(len(numbers), bool)
     if len(finding.rows):  # what these rows have more than the others

@@ -32,7 +32,7 @@ PAUSES_ADVICE = (
 def slowdown(context: Context) -> Iterator[Finding]:
     """Finds phases and callbacks whose time in a step grows."""
     for cost in context.costs("phase", "callback"):
-        if len(cost.usual) < LEAST_STEPS or not _grows(cost, context.run_s >= LONG_RUN_S):
+        if cost.stream.is_usual.sum() < LEAST_STEPS or not _grows(cost, context.run_s >= LONG_RUN_S):
             continue
         seconds, first, last = _growth(cost)
         if context.matters(seconds):
@@ -58,7 +58,7 @@ def growing_pauses(context: Context) -> Iterator[Finding]:
     for cost in context.costs("phase", "callback"):
         stream = cost.stream
         rows = np.flatnonzero(~stream.is_step & ~stream.is_start_up)
-        passes = np.cumsum(stream.is_first)[rows]
+        passes = np.flatnonzero(stream.is_first).searchsorted(rows, "right")
         pauses = np.bincount(passes, cost.seconds[rows])[1:]
         if len(pauses) < LEAST_PASSES:
             continue
@@ -93,12 +93,13 @@ def _growing_work(stream: Stream) -> str:
 
 def _grows(cost: Cost, is_long_run: bool) -> bool:
     """Whether it grows by more than a busy machine would explain."""
-    stream = cost.stream
-    own, rest = levels_of(cost.usual, 5), levels_of(stream.seconds[stream.is_usual] - cost.usual, 5)
+    stream, usual = cost.stream, cost.seconds[cost.stream.is_usual]
+    own = levels_of(usual, 5).astype(np.float64)
     growth = own[-1] - own[0]
     is_small = growth < LEAST_MEDIAN_S and growth * stream.step_count < 2 * ENOUGH_S
-    if growth < GROWTH * own[0] or is_small or trend_score(cost.usual) < LEAST_TREND:
+    if growth < GROWTH * own[0] or is_small or trend_score(usual) < LEAST_TREND:
         return False
+    rest = levels_of(stream.seconds[stream.is_usual] - usual, 5)
     # Other work on the machine slows every part, and comes all at once.
     factor, others_factor = own[-1] / max(own[0], 1e-9), rest[-1] / max(rest[0], 1e-9)
     if is_gradual(own):

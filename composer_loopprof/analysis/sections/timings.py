@@ -15,13 +15,13 @@ _DATA = PHASES.index("data")
 
 def add_timings(report: Report, data: RunData) -> None:
     for stream in data.streams:
-        steps = stream.is_step
+        steps = np.flatnonzero(stream.is_step)
         timings: StreamReport = {
             "steps": stream.step_count,
             "traced_steps": int(stream.is_traced[steps].sum()),
             "wall_s": stream.wall_s,
-            "step": {**stats(stream.host_seconds[steps], stream.numbers[steps], stream.is_traced[steps])},
-            "phases": _phases(stream),
+            "step": {**stats(stream, steps, stream.host_seconds[stream.is_step])},
+            "phases": _phases(stream, steps),
             "callbacks": _rows(stream, "callback"),
             "markers": _rows(stream, "marker"),
             "between_events": _rows(stream, "gap"),
@@ -36,16 +36,16 @@ def add_timings(report: Report, data: RunData) -> None:
         report["streams"][stream.name].update(timings)
 
 
-def _phases(stream: Stream) -> dict[str, PhaseRow]:
+def _phases(stream: Stream, steps: np.ndarray) -> dict[str, PhaseRow]:
     phases: dict[str, PhaseRow] = {}
     for index, phase in enumerate(PHASES):
-        seconds = stream.phases[:, index].astype(np.float64)
-        if (total := float(seconds.sum())) or stream.device[1][:, index].any():
+        seconds = stream.phases[:, index]
+        if (total := float(seconds.sum(dtype=np.float64))) or stream.device[1][:, index].any():
             # A phase that ran only between steps has a total, and no statistics.
-            steps = stream.is_step & seconds[stream.is_step].any()
-            row = stats(seconds[steps], stream.numbers[steps], stream.is_traced[steps])
+            in_steps = seconds[stream.is_step]
+            row = stats(stream, steps, in_steps if in_steps.any() else in_steps[:0])
             phases[phase] = {**row, "total_s": total, "share": total / (stream.wall_s or 1)}
-            phases[phase]["between_steps_s"] = float(seconds[~stream.is_step].sum())
+            phases[phase]["between_steps_s"] = float(seconds[~stream.is_step].sum(dtype=np.float64))
     return phases
 
 
@@ -58,7 +58,7 @@ def _rows(stream: Stream, kind: str) -> list[CallRow]:
 
 def _row(stream: Stream, calls: Calls) -> CallRow:
     label = calls.label
-    numbers = stats(calls.seconds, stream.numbers[calls.row], stream.is_traced[calls.row], calls.count)
+    numbers = stats(stream, calls.row, calls.seconds, calls.count)
     if label.kind == "callback":
         return {"name": label.name, "event": label.event, "phase": PHASES[label.phase], **numbers}
     return {"name": label.name, **numbers}
@@ -66,21 +66,22 @@ def _row(stream: Stream, calls: Calls) -> CallRow:
 
 def _slowest_steps(stream: Stream) -> list[SlowStepRow]:
     on_device = stream.is_paced_by_device
-    steps = np.flatnonzero(stream.is_step & stream.has_device_time if on_device else stream.is_step)
-    if len(steps) > LISTED:
-        steps = np.sort(steps[np.argpartition(-stream.seconds[steps], LISTED)[:LISTED]])
-    causes = Causes(stream)
+    is_listed = stream.is_step & stream.has_device_time if on_device else stream.is_step
+    if is_listed.sum() > LISTED:
+        is_listed = is_listed & (stream.seconds >= np.partition(stream.seconds[is_listed], -LISTED)[-LISTED])
+    steps = np.flatnonzero(is_listed)
+    steps = steps[np.argsort(-stream.seconds[steps], kind="stable")[:LISTED]]
     return [
         {
             "step": int(stream.numbers[row]),
-            "epoch": int(stream.rows["epoch"][row]),
+            "epoch": int(stream.epochs[row]),
             "seconds": float(stream.host_seconds[row]),
             "device_s": float(stream.seconds[row]) if on_device else None,
-            "cause": causes.of(np.array([row])),
+            "cause": cause,
             "traced": bool(stream.is_traced[row]),
             "start_up": bool(stream.is_start_up[row]),
         }
-        for row in steps[np.argsort(-stream.seconds[steps], kind="stable")]
+        for row, cause in zip(steps, Causes(stream).of_each(steps), strict=True)
     ]
 
 
@@ -88,10 +89,10 @@ def _add_device_times(stream: Stream, result: StreamReport) -> None:
     rows, seconds = stream.device
     if not len(rows):
         return
-    whole_s = float(seconds.sum(dtype=np.float64)) or 1.0
+    whole_s = float(seconds.row_sums().sum()) or 1.0
 
     def summed_up(times: np.ndarray, at: np.ndarray, counts: np.ndarray | None = None) -> DeviceStats:
-        row = stats(times, stream.numbers[at], stream.is_traced[at], counts)
+        row = stats(stream, at, times, counts)
         return {**row, "share": row["total_s"] / whole_s}
 
     for phase, host in result["phases"].items():

@@ -37,7 +37,7 @@ def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | 
         "size": size,
         "first": numbers[0] if is_consecutive else None,
         "step": stream.numbers[slowest],
-        "epoch": stream.rows["epoch"][slowest],
+        "epoch": stream.epochs[slowest],
         "traced": np.maximum.reduceat(is_traced, starts).astype(np.uint8),
         "total": _microseconds(np.add.reduceat(seconds, starts)),
         "phases": {name: column for name, column in zip(PHASES, phases.T, strict=True) if column.any()},

@@ -26,7 +26,7 @@ class NamedSteps:
         stream = self._stream
         return {
             "step": stream.numbers[row],
-            "epoch": stream.rows["epoch"][row],
+            "epoch": stream.epochs[row],
             "seconds": stream.seconds[row],
             "is_between": not stream.is_step[row],
             "timeline": step_timeline(stream, row),
@@ -49,9 +49,7 @@ class NamedSteps:
         stream, rows = self._stream, self._numbered(step)
         rows = rows[np.argsort(-stream.seconds[rows])[:_NAMESAKES]]
         labels = [at for at, one in enumerate(stream.record.labels) if (one.name, one.event) == (name, event)]
-        calls = map(stream.calls_in, rows)
-        seconds = [own["seconds"][np.isin(own["label"], labels)].sum() for own in calls]
-        return self._keep(rows, np.array(seconds))
+        return self._keep(rows, np.sum([stream.seconds_in(label, rows) for label in labels], axis=0))
 
     def _keep(self, rows: np.ndarray, seconds: np.ndarray) -> int | None:
         if not len(rows):

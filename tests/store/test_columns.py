@@ -1,0 +1,120 @@
+"""A record that is too long for memory reads as a short one does."""
+
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.simulated import COLLECTION, write_run
+from composer_loopprof import load
+from composer_loopprof.store import chunks, columns, frames
+from composer_loopprof.store.columns import Column, Spool, Table
+from composer_loopprof.store.schema import CALL, TABLES, Chunk, pack
+from composer_loopprof.store.unpacking import unpack
+
+PIECES = st.lists(
+    st.one_of(
+        st.lists(st.integers(0, 9)),
+        st.builds(lambda first, length: list(range(first, first + length)), *[st.integers(0, 9)] * 2),
+    )
+)
+
+
+def column_of(pieces, spool):
+    column = Column(np.dtype("i4"), spool)
+    for piece in pieces:
+        column.append(np.array(piece, int))
+    return column
+
+
+@given(PIECES, st.sampled_from([0, columns.MEMORY_BYTES]), st.data())
+def test_a_column_is_indexed_like_an_array(pieces, bytes_used, data):
+    spool = Spool()
+    spool.size = bytes_used
+    column, values = column_of(pieces, spool), np.array([one for piece in pieces for one in piece], int)
+    rows = data.draw(st.lists(st.sampled_from(range(-len(values), len(values))))) if len(values) else []
+    for key in (slice(None), slice(1, -1), values > 4, np.array(rows, int), *rows):
+        assert np.array_equal(column[key], values[key])
+    column[:].fill(-1)
+    assert np.array_equal(column[:], values)
+
+
+@given(PIECES, st.sets(st.integers(0, 20)))
+def test_a_sorted_column_finds_its_values(pieces, wanted):
+    values = np.sort([one for piece in pieces for one in piece]).astype(int)
+    column = column_of(np.split(values, np.cumsum(list(map(len, pieces)), dtype=int)), Spool())
+    rows, found = column.find(np.array(sorted(wanted), int))
+    assert np.array_equal(rows, np.flatnonzero(np.isin(values, list(wanted))))
+    assert np.array_equal(found, values[rows])
+
+
+def test_values_that_stay_the_same_or_count_up_take_no_room():
+    column_of([[7] * 100, range(5, 500)], spool := Spool())
+    assert spool.size == 0
+
+
+@pytest.mark.parametrize("dtype", TABLES.values(), ids=TABLES)
+def test_frames_of_mixed_lengths_are_unpacked_in_order(dtype):
+    bits = np.random.default_rng(0).integers(0, 127, 40 * dtype.itemsize, np.uint8)
+    records, table = bits.view(dtype), Table(dtype, Spool())
+    table.append(unpack([pack(part) for part in np.split(records, [1, 4, 5, 8, 25])], dtype))
+    assert table.as_array().tobytes() == records.tobytes()
+
+
+def plant(times):
+    times["data"] += 0.01
+    times["Callback2"][:, 50::100] += 1
+    times["forward"][:, 70::200] += 2
+    times[COLLECTION][:, 70::200] += 2
+
+
+def refuse(*arguments, **options):
+    raise OSError("no space left")
+
+
+def no_thread(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+
+def read_as_if_long(monkeypatch):
+    monkeypatch.setattr(chunks, "BATCH_BYTES", 5000)
+    monkeypatch.setattr(columns, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(columns, "_PIECE_LENGTH", 50)
+
+
+@pytest.mark.parametrize("device", [None, dict])
+@pytest.mark.parametrize("lacking", [None, "a disk", "threads"])
+def test_a_long_record_gives_the_same_results(monkeypatch, device, lacking):
+    write_run("run", 2, 1000, plant, device=device, steps_per_epoch=300, traced=range(400, 404))
+    short = load("run")
+    read_as_if_long(monkeypatch)
+    if lacking == "a disk":
+        monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    elif lacking == "threads":
+        monkeypatch.setattr(threading.Thread, "start", no_thread)
+    long = load("run")
+    assert short.to_dict()["findings"] and long.to_dict() == short.to_dict()
+    assert long.to_html() == short.to_html()
+
+
+def test_a_long_record_is_read_up_to_its_damage(monkeypatch):
+    [record] = Path(write_run("run", steps=1000)).rglob("*.record")
+    content = bytearray(record.read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    record.write_bytes(content)
+    short = load("run").to_dict()
+    read_as_if_long(monkeypatch)
+    assert short["damage"] and short["streams"]["train"]["steps"] > 400 and load("run").to_dict() == short
+
+
+@pytest.mark.parametrize("chunk", [Chunk(rows=b"short"), Chunk(calls=pack(np.ones(3, CALL)))])
+def test_tables_that_do_not_fit_are_refused(monkeypatch, chunk):
+    [record] = Path(write_run("run", steps=100)).rglob("*.record")
+    frames.append(record, chunk)
+    monkeypatch.setattr(chunks, "BATCH_BYTES", 1)  # so that the second thread meets it
+    with pytest.raises(ValueError, match="the record"):
+        load("run")
