@@ -59,8 +59,8 @@ class Causes:
         for column, label in enumerate(labels):
             calls[:, column] = stream.seconds_in(column, rows)
             if label.kind == "callback" and calls[:, column].any():
-                if stream.is_paced_by_device and (paced := stream.paced_callback(column)):
-                    calls[:, column] = stream.per_row(paced)[rows]
+                if stream.is_paced_by_device:
+                    calls[:, column] = stream.on_device(column)[rows]
                 phases[:, label.phase] -= calls[:, column]
         return np.hstack([phases, calls])
 

@@ -16,6 +16,8 @@ from .samples import Samples, samples_of
 
 START_UP_STEPS = 3
 _PROFILER = PHASES.index("profiler")
+# Rows of a stream, and a value for each.
+_Entries = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Stream:
         self.has_compiled = flags & COMPILED != 0
         self.is_first = flags & FIRST_IN_PASS != 0
         self.step_count = int(self.is_step.sum())
+        self._spool = Spool()
+        self._on_device: dict[int, Column] = {}
 
     @property
     def restarts_workers(self) -> bool:
@@ -82,7 +86,7 @@ class Stream:
         rows, chosen = table["row"], slice(None)
         if len(self.rows) < len(self.record.rows):
             chosen = self._is_mine[rows]
-            rows = self._own_row[rows[chosen]]
+            rows = self._own_rows(rows[chosen])
         if not len(rows):
             return None
         return Calls(self.record.labels[label], rows, table["count"][chosen], table["seconds"][chosen])
@@ -102,17 +106,30 @@ class Stream:
         rows = entries["row"]
         is_mine = rows < len(self._is_mine)  # a kill may come between a row and its entries
         is_mine[is_mine] = self._is_mine[rows[is_mine]]
-        rows = rows[is_mine]
-        is_alone = len(self.rows) == len(self.record.rows)
-        return rows if is_alone else self._own_row[rows], entries.where(is_mine)
+        return self._own_rows(rows[is_mine]), entries.where(is_mine)
+
+    def _entries_of(self, table: str, key: str, number: int, value: str) -> Iterator[_Entries]:
+        """Yields the rows and values of this stream's entries whose `key` is `number`, piece by piece."""
+        for piece in self.record.tables[table].pieces():
+            chosen = np.flatnonzero((piece[key] == number) & (piece["row"] < len(self._is_mine)))
+            if len(chosen := chosen[self._is_mine[piece["row"][chosen]]]):
+                yield self._own_rows(piece["row"][chosen]), piece[value][chosen]
+
+    def _counted(self, name: str) -> Iterator[_Entries]:
+        if name in (names := self.record.quantity_names):
+            yield from self._entries_of("quantities", "quantity", names.index(name), "value")
 
     def quantity(self, name: str) -> np.ndarray | None:
         """Gives how much of a quantity, such as "samples", each row has. None if it was never counted."""
-        if name not in self.record.quantity_names:
-            return None
-        rows, entries = self.entries("quantities")
-        chosen = entries["quantity"] == self.record.quantity_names.index(name)
-        return np.bincount(rows[chosen], entries["value"][chosen], len(self.rows)) if chosen.any() else None
+        amounts = None
+        for rows, values in self._counted(name):
+            amounts = np.zeros(len(self.rows)) if amounts is None else amounts
+            np.add.at(amounts, rows, values)
+        return amounts
+
+    def rows_with(self, quantity: str) -> np.ndarray:
+        """Gives the rows in which a quantity was counted, even as 0."""
+        return np.concatenate([np.zeros(0, int), *(rows for rows, _ in self._counted(quantity))])
 
     @cached_property
     def samples(self) -> Samples:
@@ -136,8 +153,12 @@ class Stream:
         np.add.at(seconds, calls.row, calls.seconds)
         return seconds
 
+    def _own_rows(self, positions: np.ndarray) -> np.ndarray:
+        """Turns rows of the record, which must be this stream's, into rows of the stream."""
+        return positions if len(self.rows) == len(self._is_mine) else self._rows_so_far[positions]
+
     @cached_property
-    def _own_row(self) -> np.ndarray:
+    def _rows_so_far(self) -> np.ndarray:
         return np.cumsum(self._is_mine, dtype=np.int32) - 1
 
     @cached_property
@@ -161,13 +182,13 @@ class Stream:
         """Seconds by phase on the clock that sets the pace: the GPU's, if most rows have its times."""
         if not self.is_paced_by_device:
             return self.phases
-        (rows, on_device), spool = self.device, Spool()
-        paced = Matrix([Column(np.dtype(np.float32), spool) for _ in PHASES])
-        for index, column in enumerate(paced.columns):
+        rows, on_device = self.device
+        columns = []
+        for index in range(len(PHASES)):
             seconds = self.phases[:, index]
             seconds[rows] = on_device[:, index]
-            column.append(seconds)
-        return paced
+            columns.append(self._kept(seconds))
+        return Matrix(columns)
 
     @cached_property
     def seconds(self) -> np.ndarray:
@@ -179,19 +200,29 @@ class Stream:
         calls = self.calls_of(label)
         if calls is None or not self.is_paced_by_device:
             return calls
-        # Older records have only the phase's device time, which its callbacks then share.
-        phase, seconds = calls.label.phase, self.per_row(calls)
-        seconds *= np.minimum(1, self.paced[:, phase] / np.maximum(self.phases[:, phase], 1e-9))
-        rows, entries = self._device_calls
-        is_mine = entries["label"] == label
-        seconds[rows[is_mine]] = entries["seconds"][is_mine]
-        counts = np.bincount(calls.row, calls.count, len(self.rows)).astype(int)
-        called = np.flatnonzero(counts)
-        return Calls(calls.label, called, counts[called], seconds[called])
+        counts = np.zeros(len(self.rows), calls.count.dtype)
+        np.add.at(counts, calls.row, calls.count)
+        called = np.flatnonzero(counts).astype(np.int32)
+        return Calls(calls.label, called, counts[called], self.on_device(label)[called])
 
-    @cached_property
-    def _device_calls(self) -> tuple[np.ndarray, Table]:
-        return self.entries("device_calls")
+    def on_device(self, callback: int) -> Column:
+        """Gives the GPU's seconds in each row for a callback that has calls."""
+        if callback not in self._on_device:
+            calls = self.calls_of(callback)
+            assert calls
+            # Older records have only the phase's device time, which its callbacks then share.
+            phase, seconds = calls.label.phase, self.per_row(calls)
+            seconds *= np.minimum(1, self.paced[:, phase] / np.maximum(self.phases[:, phase], 1e-9))
+            for rows, timed in self._entries_of("device_calls", "label", callback, "seconds"):
+                seconds[rows] = timed
+            self._on_device[callback] = self._kept(seconds)
+        return self._on_device[callback]
+
+    def _kept(self, series: np.ndarray) -> Column:
+        """Keeps a series where a long one takes no memory."""
+        column = Column(series.dtype, self._spool)
+        column.append(series)
+        return column
 
     @cached_property
     def attempts_first_steps(self) -> np.ndarray:

@@ -221,6 +221,11 @@ class Table:
         for name, column in self.columns.items():
             column.append(columns[name])
 
+    def pieces(self) -> Iterator[dict[str, np.ndarray]]:
+        """Yields all entries, some thousands at a time."""
+        for parts in zip(*(column.pieces() for column in self.columns.values()), strict=True):
+            yield {name: values for name, (_, values) in zip(self.columns, parts, strict=True)}
+
     def where(self, is_chosen: np.ndarray) -> "Table":
         if is_chosen.all():
             return self

@@ -95,9 +95,7 @@ def _recording_stacks_s(stream: Stream) -> float:
 
 
 def _looked_at(stream: Stream) -> np.ndarray:
-    names = stream.record.quantity_names
-    rows, entries = stream.entries("quantities")
-    return rows[entries["quantity"] == names.index("graph_nodes")] if "graph_nodes" in names else rows[:0]
+    return stream.rows_with("graph_nodes")
 
 
 def _is_on(stream: Stream, mode: str) -> bool:
