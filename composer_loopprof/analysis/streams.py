@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..phases import PHASES
-from ..store.columns import Column, Matrix, Spool, Table
+from ..store.columns import Column, Matrix, Table
 from ..store.reader import Record
 from ..store.schema import BETWEEN_STEPS, COMPILED, COUNTERS, FIRST_IN_PASS, TRACED, LabelInfo
+from ..store.spool import Spool
 from .quantiles import median
 from .samples import Samples, samples_of
 

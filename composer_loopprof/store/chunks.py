@@ -14,15 +14,17 @@ import numpy as np
 from msgspec import defstruct, field, structs
 
 from . import frames
-from .columns import Spool, Table
+from .columns import Table
 from .schema import TABLES, Chunk
+from .spool import Spool
 from .unpacking import unpack
 
 # Calls are kept by label, since that is how they are analysed, and so each needs its row.
 LABEL_CALL = np.dtype([("row", "<i4"), ("count", "<u4"), ("seconds", "<f4")])
 # Frames are unpacked together until they fill so much of the file: numpy is slow on a single one.
 BATCH_BYTES = 4 * 10**6
-_MAX_KEPT_BYTES = 4 * 10**9
+_MAX_KEPT_BYTES = 10**9  # in memory
+_MAX_SPOOLED_BYTES = 4 * 10**9
 _TAIL_BYTES = 16  # a frame ends with its checksum
 
 # A chunk with None for what it lacks. Making a dozen empty lists would take longer than decoding it.
@@ -42,6 +44,7 @@ class Tables:
         self.calls: dict[int, Table] = defaultdict(partial(Table, LABEL_CALL, self.spool))
 
     def add(self, packed: dict[str, list[bytes]]) -> None:
+        """Appends the packed tables of several frames, given by name."""
         first_row = len(self.by_name["rows"])
         new = {name: unpack(packed[name], dtype) for name, dtype in TABLES.items() if packed[name]}
         if calls := new.pop("calls", None):
@@ -53,9 +56,8 @@ class Tables:
         labels = calls.pop("label")
         if calls_in_rows.sum() != len(labels):
             raise ValueError("the record's calls do not match its steps")
-        calls["row"] = np.arange(first_row, first_row + len(calls_in_rows), dtype=np.int32).repeat(
-            calls_in_rows
-        )
+        rows = np.arange(first_row, first_row + len(calls_in_rows), dtype=np.int32)
+        calls["row"] = rows.repeat(calls_in_rows)
         # numpy's stable sort takes one pass for each byte.
         labels = labels.astype(np.min_scalar_type(highest := int(labels.max())))
         order = labels.argsort(kind="stable")
@@ -104,8 +106,8 @@ class Contents:
                 joined.update(chain.from_iterable(map(dict.items, new)))
 
     @property
-    def size(self) -> int:
-        return self.tables.spool.size + sum(map(len, self.rest.packed_stacks))
+    def in_memory(self) -> int:
+        return self.tables.spool.in_memory + sum(map(len, self.rest.packed_stacks))
 
 
 def _meanwhile(task: Callable[[], None]) -> "Future[None]":
@@ -142,9 +144,11 @@ class ChunkCache:
             contents = Contents()
         yield contents
         self._kept[path] = contents, _tail(path, contents.end)
-        size = sum(one.size for one, _ in self._kept.values())
-        while size > _MAX_KEPT_BYTES:
-            size -= self._kept.pop(next(iter(self._kept)))[0].size
+        memory = sum(one.in_memory for one, _ in self._kept.values())
+        spooled = sum(one.tables.spool.size for one, _ in self._kept.values())
+        while memory > _MAX_KEPT_BYTES or spooled > _MAX_SPOOLED_BYTES:
+            oldest, _ = self._kept.pop(next(iter(self._kept)))
+            memory, spooled = memory - oldest.in_memory, spooled - oldest.tables.spool.size
 
 
 def _tail(path: Path, end: int) -> bytes:

@@ -1,67 +1,20 @@
 """Tables that may be too long for memory. They are kept by column, and read one column at a time."""
 
-import tempfile
-import threading
-import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# So much of a spool stays in memory, so that only a long run needs a file.
-MEMORY_BYTES = 32 * 10**6
+from .spool import Fill, Spool
+
+# A column is kept in pieces of at most so many values.
 _PIECE_LENGTH = 2**16
 _COUNTING = np.arange(_PIECE_LENGTH, dtype=np.int32)
 # For so few rows, only the pieces that hold them are read.
 _FEW_ROWS = 1000
-
-# Fills an array with a piece's values from a position on.
-_Fill = Callable[[np.ndarray, int], object]
-
-
-class Spool:
-    """Keeps arrays: the first in memory, and the others in a temporary file."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._file: _File | None = None
-
-    def keep(self, values: np.ndarray) -> _Fill:
-        self.size += values.nbytes
-        if self.size > MEMORY_BYTES:
-            with suppress(OSError):  # without room on a disk, memory has to do
-                self._file = self._file or _File()
-                return partial(self._file.read, self._file.append(values))
-        return partial(_copy, values.copy())
-
-
-class _File:
-    """A temporary file that has no name, so that not even a kill leaves it behind."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._lock, self._end = threading.Lock(), 0
-        weakref.finalize(self, self._file.close)
-
-    def append(self, values: np.ndarray) -> int:
-        with self._lock:
-            offset = self._file.seek(self._end)
-            if self._file.write(np.ascontiguousarray(values).data) != values.nbytes:
-                raise OSError("the disk is full")
-            self._end += values.nbytes
-        return offset
-
-    def read(self, offset: int, out: np.ndarray, start: int) -> None:
-        with self._lock:
-            self._file.seek(offset + start * out.itemsize)
-            self._file.readinto(out.data)
-
-
-def _copy(values: np.ndarray, out: np.ndarray, start: int) -> None:
-    out[:] = values[start : start + len(out)]
 
 
 def _repeat(value: np.number, out: np.ndarray, start: int) -> None:
@@ -69,10 +22,10 @@ def _repeat(value: np.number, out: np.ndarray, start: int) -> None:
 
 
 def _count(first: np.integer, out: np.ndarray, start: int) -> None:
-    np.add(_COUNTING[start : start + len(out)], first, out=out)
+    np.add(_COUNTING[start : start + len(out)], first, out=out, dtype=out.dtype)
 
 
-def _formula(values: np.ndarray) -> _Fill | None:
+def _formula(values: np.ndarray) -> Fill | None:
     """Values that stay the same or count up, as most columns do, need no room."""
     rise = values.item(-1) - values.item(0)
     if rise == 0 and (values == values[0]).all():
@@ -86,7 +39,7 @@ class _Piece(NamedTuple):
     length: int
     first: Any
     last: Any
-    fill: _Fill
+    fill: Fill
 
 
 class Column:
@@ -103,48 +56,51 @@ class Column:
     def append(self, values: np.ndarray) -> None:
         for start in range(0, len(values), _PIECE_LENGTH):
             part = values[start : start + _PIECE_LENGTH].astype(self.dtype, copy=False)
-            self._add(
-                _Piece(len(part), part.item(0), part.item(-1), _formula(part) or self._spool.keep(part))
-            )
+            fill = _formula(part) or self._spool.keep(part)
+            self._add(_Piece(len(part), part.item(0), part.item(-1), fill))
 
     def extend(self, other: "Column", change: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
         """Appends another column. Values that do not change are shared with it."""
-        for piece in other._pieces:
-            if change:
-                self.append(change(self._read(piece)))
-            else:
+        if change:
+            for _, values in other.pieces():
+                self.append(change(values))
+        else:
+            for piece in other._pieces:
                 self._add(piece)
 
     def _add(self, piece: _Piece) -> None:
         self._pieces.append(piece)
         self._starts.append(len(self) + piece.length)
 
-    def _read(self, piece: _Piece, start: int = 0, stop: int | None = None) -> np.ndarray:
-        values = np.empty((stop or piece.length) - start, self.dtype)
-        piece.fill(values, start)
-        return values
-
     def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yields all values, a few thousand at a time, each time with their rows."""
-        for start, piece in zip(self._starts, self._pieces, strict=False):
-            yield slice(start, start + piece.length), self._read(piece)
+        """Yields all values, some thousands at a time, each time with their rows."""
+        for start, stop in pairwise(self._starts):
+            yield slice(start, stop), self._read(start, stop)
 
     def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, slice) and rows.step is None:
+            start, stop, _ = rows.indices(len(self))
+            return self._read(start, max(start, stop))
         if len(self._pieces) > 1 and _are_few(rows):
             return self._take(np.asarray(rows))
-        values = np.empty(len(self), self.dtype)
-        for start, piece in zip(self._starts, self._pieces, strict=False):
-            piece.fill(values[start : start + piece.length], 0)
-        return values[rows]
+        return self._read(0, len(self))[rows]
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        values = np.empty(stop - start, self.dtype)
+        for index in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            first, end = max(start, self._starts[index]), self._starts[index + 1]
+            self._pieces[index].fill(values[first - start : end - start], first - self._starts[index])
+        return values
 
     def _take(self, rows: np.ndarray) -> Any:
-        rows = np.where(rows < 0, rows + len(self), rows)
-        values, pieces = np.empty(rows.shape, self.dtype), np.searchsorted(self._starts, rows, "right") - 1
-        for index in np.unique(pieces):
-            is_inside = pieces == index
-            places = rows[is_inside] - self._starts[index]
-            first, last = int(places.min()), int(places.max())
-            values[is_inside] = self._read(self._pieces[index], first, last + 1)[places - first]
+        if rows.size and not -len(self) <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"the column has only {len(self)} rows")
+        rows = rows % len(self)
+        values, pieces = np.empty(rows.shape, self.dtype), np.searchsorted(self._starts, rows, "right")
+        for piece in np.unique(pieces):
+            inside = rows[pieces == piece]
+            first = int(inside.min())
+            values[pieces == piece] = self._read(first, int(inside.max()) + 1)[inside - first]
         return values[()]  # a number for a single row
 
     def find(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -152,7 +108,7 @@ class Column:
         rows, found, numbers = [np.zeros(0, int)], [np.zeros(0, self.dtype)], wanted.tolist()
         for start, piece in zip(self._starts, self._pieces, strict=False):
             if inside := numbers[bisect_left(numbers, piece.first) : bisect_right(numbers, piece.last)]:
-                values = self._read(piece)
+                values = self._read(start, start + piece.length)
                 bounds = np.array(inside, self.dtype)
                 places = _ranges(values.searchsorted(bounds), values.searchsorted(bounds, "right"))
                 rows.append(start + places)
@@ -227,6 +183,7 @@ class Table:
             yield {name: values for name, (_, values) in zip(self.columns, parts, strict=True)}
 
     def where(self, is_chosen: np.ndarray) -> "Table":
+        """Gives the entries that a mask chooses, as a table."""
         if is_chosen.all():
             return self
         chosen = Table(self.dtype, Spool())

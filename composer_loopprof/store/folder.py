@@ -11,7 +11,7 @@ from .reader import Record, read_notes, read_record
 from .remote import RemoteFolder, check_url
 from .runs import AttemptFile, Run, find_runs
 
-# Of one rank. Reading takes up to 20 times as much memory.
+# Of one rank. Reading takes about twice as much memory, and a temporary file.
 MAX_RECORD_BYTES = 2 * 10**9
 
 

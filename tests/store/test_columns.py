@@ -1,8 +1,10 @@
 """A record that is too long for memory reads as a short one does."""
 
+import shutil
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +13,10 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import load
-from composer_loopprof.store import chunks, columns, frames
-from composer_loopprof.store.columns import Column, Spool, Table
+from composer_loopprof.store import chunks, columns, frames, spool
+from composer_loopprof.store.columns import Column, Table
 from composer_loopprof.store.schema import CALL, TABLES, Chunk, pack
+from composer_loopprof.store.spool import Spool
 from composer_loopprof.store.unpacking import unpack
 
 PIECES = st.lists(
@@ -24,20 +27,28 @@ PIECES = st.lists(
 )
 
 
-def column_of(pieces, spool):
-    column = Column(np.dtype("i4"), spool)
+def column_of(pieces, kept):
+    column = Column(np.dtype("i4"), kept)
     for piece in pieces:
         column.append(np.array(piece, int))
     return column
 
 
-@given(PIECES, st.sampled_from([0, columns.MEMORY_BYTES]), st.data())
+@given(PIECES, st.sampled_from([0, spool.MEMORY_BYTES]), st.data())
 def test_a_column_is_indexed_like_an_array(pieces, bytes_used, data):
-    spool = Spool()
-    spool.size = bytes_used
-    column, values = column_of(pieces, spool), np.array([one for piece in pieces for one in piece], int)
+    kept = Spool()
+    kept.size = bytes_used
+    column, values = column_of(pieces, kept), np.array([one for piece in pieces for one in piece], int)
     rows = data.draw(st.lists(st.sampled_from(range(-len(values), len(values))))) if len(values) else []
-    for key in (slice(None), slice(1, -1), values > 4, np.array(rows, int), *rows):
+    for key in (
+        slice(None),
+        slice(1, -1),
+        slice(7, 3),
+        slice(None, None, -2),
+        values > 4,
+        np.array(rows, int),
+        *rows,
+    ):
         assert np.array_equal(column[key], values[key])
     column[:].fill(-1)
     assert np.array_equal(column[:], values)
@@ -53,8 +64,8 @@ def test_a_sorted_column_finds_its_values(pieces, wanted):
 
 
 def test_values_that_stay_the_same_or_count_up_take_no_room():
-    column_of([[7] * 100, range(5, 500)], spool := Spool())
-    assert spool.size == 0
+    column_of([[7] * 100, range(5, 500)], kept := Spool())
+    assert kept.size == 0
 
 
 @pytest.mark.parametrize("dtype", TABLES.values(), ids=TABLES)
@@ -76,13 +87,17 @@ def refuse(*arguments, **options):
     raise OSError("no space left")
 
 
+def full_disk(path):
+    return SimpleNamespace(total=10**12, free=10**6)
+
+
 def no_thread(thread):
     raise RuntimeError("can't create new thread at interpreter shutdown")
 
 
 def read_as_if_long(monkeypatch):
     monkeypatch.setattr(chunks, "BATCH_BYTES", 5000)
-    monkeypatch.setattr(columns, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 1000)
     monkeypatch.setattr(columns, "_PIECE_LENGTH", 50)
 
 
@@ -99,6 +114,15 @@ def test_a_long_record_gives_the_same_results(monkeypatch, device, lacking):
     long = load("run")
     assert short.to_dict()["findings"] and long.to_dict() == short.to_dict()
     assert long.to_html() == short.to_html()
+
+
+def test_a_spool_leaves_a_nearly_full_disk_to_the_job(monkeypatch):
+    read_as_if_long(monkeypatch)
+    values = np.arange(1000)[::-1]
+    column_of([values], roomy := Spool())
+    monkeypatch.setattr(shutil, "disk_usage", full_disk)
+    assert np.array_equal(column_of([values], tight := Spool())[:], values)
+    assert roomy.in_memory <= spool.MEMORY_BYTES < tight.in_memory == tight.size
 
 
 def test_a_long_record_is_read_up_to_its_damage(monkeypatch):
