@@ -18,6 +18,7 @@ _PREAMBLE = struct.Struct("<8sI")
 _LENGTH = struct.Struct("<II")
 _ALL_BITS = 0xFFFFFFFF
 _MAX_FRAME_BYTES = 500 * 10**6  # once unpacked; a larger one counts as damage
+_HIGHEST_RATIO = 1032  # of the deflate format
 
 T = TypeVar("T")
 # zlib-ng inflates in two thirds of zlib's time. Its stub takes this class for an instance.
@@ -91,11 +92,17 @@ def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int
             if len(packed := file.read(length)) < length:
                 return
             try:
-                one = decoder.decode(zlib_ng.decompressobj().decompress(packed, _MAX_FRAME_BYTES))
+                one = decoder.decode(_inflated(packed))
             except (_InflateError, msgspec.DecodeError):
                 raise _damage(path, end) from None
             end += _LENGTH.size + length
             yield one, end
+
+
+def _inflated(packed: bytes) -> bytes:
+    if len(packed) * _HIGHEST_RATIO <= _MAX_FRAME_BYTES:  # the quicker call has no limit
+        return zlib_ng.decompress(packed)
+    return zlib_ng.decompressobj().decompress(packed, _MAX_FRAME_BYTES)
 
 
 def _damage(path: Path, after: int) -> DamagedFile:

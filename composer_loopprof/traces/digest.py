@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from operator import attrgetter
 
 from msgspec import Struct
@@ -134,21 +135,20 @@ def steps_in(spans: list[Event]) -> list[Event]:
 
 def digest(trace: Trace) -> Digest:
     """Sums up a trace."""
-    spans = [event for event in trace.events if event.ph == "X"]
-    # Most spans are plain operators, so what looks for other kinds goes through `others` only.
-    names = {event.name for event in spans}
-    telling = {name for name in names if name.startswith((STEP, LOADER, GLOO))}
-    others = [event for event in spans if event.cat != "cpu_op" or event.name in telling]
+    return digest_with_steps(trace)[0]
+
+
+def digest_with_steps(trace: Trace) -> tuple[Digest, list[Event]]:
+    spans, on_host, others = _sorted_out(trace.events)
     steps = steps_in(others)
     index = PhaseIndex(others, steps)
-    no_work = {DATA_WAIT, *(name for name in telling if name.startswith(STEP))}
-    operators = tracks([event for event in spans if event.cat in _HOST_WORK and event.name not in no_work])
+    operators = tracks(on_host)
     parents = {thread: parents_in(track) for thread, track in operators.items()}
     work, callers = DeviceWork(others), Callers(spans)
     gpu, detail = describe_gpu(trace, spans, steps, work, callers) if work.kernels else (None, None)
     thread = (steps[0].pid, steps[0].tid) if steps else None
     loads = [span for span in others if span.name.startswith(LOADER) and (span.pid, span.tid) == thread]
-    return Digest(
+    summed_up = Digest(
         steps=len(steps),
         places=[PlaceTime(place, time / 1e6) for place, time in index.times.items()],
         operators=_operators(operators, parents, index),
@@ -165,6 +165,27 @@ def digest(trace: Trace) -> Digest:
         model=describe_model(trace, operators, parents, others, steps, work),
         loader=loads[0].name if loads else "",
     )
+    return summed_up, steps
+
+
+def _sorted_out(events: list[Event]) -> tuple[list[Event], list[Event], list[Event]]:
+    """Gives the spans, those of them that are the host's work, and those that are no plain operators.
+
+    A pass over millions of events is slow, and most passes look only for the last kind.
+    """
+    spans, on_host, others = [], [], []
+    is_plain = cache(lambda name: not name.startswith((STEP, LOADER, GLOO, DATA_WAIT)))
+    for event in events:
+        if event.ph != "X":
+            continue
+        spans.append(event)
+        if event.cat == "cpu_op" and is_plain(event.name):
+            on_host.append(event)
+            continue
+        others.append(event)
+        if event.cat in _HOST_WORK and event.name != DATA_WAIT and not event.name.startswith(STEP):
+            on_host.append(event)
+    return spans, on_host, others
 
 
 class PhaseIndex:

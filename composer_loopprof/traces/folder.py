@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..store.names import RECORDS
-from .digest import Digest, digest, steps_in
+from .digest import Digest, digest_with_steps
 from .pieces import read_for_digest
 from .repairs import STEP
 
@@ -80,13 +80,13 @@ def _without_collections() -> Iterator[None]:
 def digest_file(path: str) -> DigestedFile:
     """Reads one trace. Raises ValueError if it cannot."""
     trace = read_for_digest(path)
-    spans = [event for event in trace.events if STEP in event.name and event.ph == "X"]
-    names = (step.name.removeprefix(STEP) for step in steps_in(spans))
+    digest, spans = digest_with_steps(trace)
+    names = (step.name.removeprefix(STEP) for step in spans)
     steps = sorted(int(name) for name in names if re.fullmatch(r"\d{1,18}", name))
     rank = _number(trace.header, "rank")
     if rank is None and (named := _RANK_IN_NAME.search(Path(path).name)):
         rank = int(named[1])
-    return DigestedFile(path, rank, _number(trace.header, "world_size") or 1, steps, digest(trace))
+    return DigestedFile(path, rank, _number(trace.header, "world_size") or 1, steps, digest)
 
 
 def _number(header: dict[str, object], key: str) -> int | None:

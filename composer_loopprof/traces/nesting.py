@@ -5,7 +5,7 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import compress, count
+from itertools import compress, count, groupby
 from operator import attrgetter, eq
 
 from .trace_file import Event, metadata
@@ -26,9 +26,9 @@ Parents = dict[tuple[int | str | None, int | str | None], list[int | None]]
 def tracks(events: Iterable[Event]) -> Tracks:
     """The spans of each thread, parents before their children."""
     spans = defaultdict(list)
-    for event in events:
-        if event.ph == "X":
-            spans[event.pid, event.tid].append(event)
+    for (kind, pid, tid), run in groupby(events, attrgetter("ph", "pid", "tid")):
+        if kind == "X":
+            spans[pid, tid].extend(run)
     for track in spans.values():
         _sort(track)
     return spans

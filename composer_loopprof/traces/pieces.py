@@ -23,7 +23,7 @@ def read_for_digest(location: str) -> Trace:
     """Reads a trace's spans, without the arguments that a digest does not look at."""
     with trace_file.opened(location) as file:
         if trace := _read_in_pieces(file):
-            return trace_file.cleaned(trace)
+            return trace
         file.seek(0)
         return trace_file.parse(file.read())
 
@@ -31,6 +31,7 @@ def read_for_digest(location: str) -> Trace:
 def _read_in_pieces(file: IO[bytes]) -> Trace | None:
     """Returns None for a file that has to be read whole."""
     trace = Trace({}, [])
+    suspects: list[Event] = []  # picked while each piece is in the cache
     shared: dict[Any, Any] = {}
     for content in _pieces(file):
         try:
@@ -40,8 +41,10 @@ def _read_in_pieces(file: IO[bytes]) -> Trace | None:
         if MODULES in piece.header and trace.events:  # the arguments that modules need are gone
             return None
         trace.header.update(piece.header)
-        trace.events += _needed(piece.events, shared, MODULES in trace.header or _has_call_stacks(content))
-    return trace
+        events = _needed(piece.events, shared, MODULES in trace.header or _has_call_stacks(content))
+        trace.events += events
+        suspects += trace_file.suspects_in(events)
+    return trace_file.cleaned(trace, suspects)
 
 
 def _has_call_stacks(content: bytes) -> bool:

@@ -174,12 +174,16 @@ def _decode_valid(content: bytes) -> Trace:
     return Trace({key: msgspec.json.decode(value) for key, value in parts.items()}, events)
 
 
-def cleaned(trace: Trace) -> Trace:
+def suspects_in(events: list[Event]) -> list[Event]:
+    """Picks the events that `cleaned` may have to change or drop."""
+    return [e for e in events if e.cat in _CHECKED or e.ph in ("B", "E") or e.ts is None]
+
+
+def cleaned(trace: Trace, suspects: list[Event] | None = None) -> Trace:
     """Joins begin and end events, renames old categories, and drops events that have no time."""
     header, events = trace.header, trace.events
     msgspec.convert(header.get("baseTimeNanoseconds") or 0, _Nanoseconds, strict=False)
-    # One pass over all events finds the few that may need a change.
-    suspects = [e for e in events if e.cat in _CHECKED or e.ph in ("B", "E") or e.ts is None]
+    suspects = suspects_in(events) if suspects is None else suspects
     _join_pairs([event for event in suspects if event.ph in ("B", "E")])
     untimed = msgspec.convert(header.get(UNTIMED, 0), int)
     has_zeros = any(event.ts == 0 for event in suspects)

@@ -41,6 +41,8 @@ def slow_code(context: Context) -> Iterator[Finding]:
 
 
 def _from_samples(cost: Cost, context: Context) -> Iterator[Finding]:
+    if not len(cost.stream.samples):
+        return
     left = _suspects(cost, context)
     for group in (_of_largest_line, _of_largest_marker):
         while len(left):
