@@ -11,8 +11,10 @@ def unpack(packed: list[bytes], dtype: np.dtype) -> dict[str, np.ndarray]:
     """Joins packed tables, and gives a column for each of `numbers_of(dtype)`."""
     byte_columns, columns = iter(_byte_columns(packed, dtype.itemsize)), {}
     for name, kind in numbers_of(dtype).items():
-        *lower, highest = islice(byte_columns, kind.itemsize)
-        bits = highest.astype(f"u{kind.itemsize}")
+        lower = list(islice(byte_columns, kind.itemsize))
+        while len(lower) > 1 and not lower[-1].any():  # most whole numbers are small
+            lower.pop()
+        bits = lower.pop().astype(f"u{kind.itemsize}")
         for byte in reversed(lower):
             bits <<= 8
             bits |= byte
