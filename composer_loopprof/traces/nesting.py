@@ -25,7 +25,7 @@ Parents = dict[tuple[int | str | None, int | str | None], list[int | None]]
 
 def tracks(events: Iterable[Event]) -> Tracks:
     """The spans of each thread, parents before their children."""
-    spans = defaultdict(list)
+    spans: Tracks = defaultdict(list)
     for (kind, pid, tid), run in groupby(events, attrgetter("ph", "pid", "tid")):
         if kind == "X":
             spans[pid, tid].extend(run)
