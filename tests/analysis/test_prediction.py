@@ -13,7 +13,9 @@ def test_each_finding_predicts_the_step_with_it_alone_fixed():
     data, callback = findings_of(together(add("data", 0.03), add(CALLBACKS[0], 0.02)))
     assert data["expected_step_s"] == approx(0.069, rel=0.02)
     assert callback["expected_step_s"] == approx(0.080, rel=0.02)
-    assert re.search(r"Once fixed, expect (79|80)\.\d ms a step, which is 20% less\.$", callback["advice"])
+    assert re.search(
+        r"Once fixed, expect a mean step of (79|80)\.\d ms, which is 20% less\.$", callback["advice"]
+    )
 
 
 def test_rare_costs_are_spread_over_the_steps():

@@ -33,7 +33,7 @@ class Prediction:
 
     def __str__(self) -> str:
         gain = 1 - self.expected_step_s / self.step_s
-        text = f"Once fixed, expect {duration(self.expected_step_s)} a step, which is {gain:.0%} less"
+        text = f"Once fixed, expect a mean step of {duration(self.expected_step_s)}, which is {gain:.0%} less"
         return f"{text}: {self.limit} then sets the pace." if self.limit else f"{text}."
 
 

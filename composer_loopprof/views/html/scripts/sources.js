@@ -83,10 +83,10 @@ function servedSource(screen) {
 
   async function poll() {
     clearTimeout(timer);
-    const [began, mine, isFirst] = [performance.now(), ++turn, !heard];
+    const [began, mine, isFirst] = [performance.now(), ++turn, !version];
     const news = isInView() && (await fetchNews().catch((error) => error));
     if (mine !== turn) return;
-    // A long run takes a while to read; the server should not be kept at it. Its first answer is slow anyway.
+    // A long run takes a while to read; the server should not be kept at it. A first reading is slow anyway.
     const busy = isFirst ? 0 : performance.now() - began;
     timer = setTimeout(poll, Math.max(POLL_EVERY_MS, 4 * busy));
     if (news instanceof Error) showSilence();
