@@ -16,7 +16,6 @@ import psutil
 TURN_S = 0.04
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "composer"])
 # In a job's process: its pipe, and the seconds for which it has stood still.
 _pipe = _stopped_s = None
 
@@ -39,6 +38,7 @@ def line_up():
 
 def in_turns(first, second):
     """Returns what two functions return. Each must call `line_up` once, and be timed by `own_time`."""
+    _context.set_forkserver_preload(["torch", "composer"])
     jobs = [_Job(first), _Job(second)]
     cores = os.sched_getaffinity(0)
     try:

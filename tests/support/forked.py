@@ -41,6 +41,11 @@ def started(function, *arguments, world_size=1):
             process.join()
 
 
+def start_server():
+    """Takes the seconds that the first job of a test process would otherwise wait for its imports."""
+    run(int)
+
+
 def exit_codes(processes):
     for process in processes:
         process.join(200)

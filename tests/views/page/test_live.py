@@ -47,6 +47,7 @@ def job(folder, ending):
 
 
 def test_a_job_that_hangs_and_is_then_killed(board, choose, loopprof):
+    forked.start_server()  # the tab's requests wait for this thread, and it backs off after a slow one
     folder, page = board.logs / "hangs", choose("hangs")
     state = page.locator("#state")
     with forked.started(job, folder, "hangs") as [process]:
