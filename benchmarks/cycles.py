@@ -38,7 +38,7 @@ class BareTorch(Callback):
 
 def loop_seconds(cycles, make_profiler, *callbacks):
     """The last save falls into one more step."""
-    warm_up(transformer_job(SKIP + LENGTH + 1), make_profiler, *callbacks)
+    warm_up(transformer_job(SKIP + LENGTH), make_profiler, *callbacks)  # a further step would open a cycle
     return step_seconds(transformer_job(SKIP + cycles * LENGTH + 1), make_profiler, *callbacks)[SKIP:]
 
 

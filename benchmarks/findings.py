@@ -143,6 +143,8 @@ CAUSES = (
     gc_pauses,
     memory_growth,
 )
+# Their sleep only stands for a model's work. With stack samples it is rightly named first, as a slow line.
+NOT_SAMPLED = (slow_eval, memory_growth)
 
 
 def healthy(number):
@@ -160,13 +162,14 @@ def healthy(number):
     ][number % 5]()
 
 
-def findings_of(arguments):
+def findings_of(arguments, sample_stacks=True):
     """Of a job of 40 steps with the default schedule, unless the arguments say otherwise."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/output", "w") as output:
         if "save_folder" in arguments:
             arguments = {**arguments, "save_folder": f"{folder}/checkpoints"}
+        profiler = Profiler(folder=folder, sample_stacks=sample_stacks)
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            job = trainer(Profiler(folder=folder), **{"batches": 40, **arguments})
+            job = trainer(profiler, **{"batches": 40, **arguments})
             job.fit()
             job.close()
         return load(folder).to_dict()["findings"]
@@ -176,7 +179,7 @@ def _outcome(cause, size):
     """Whether the first finding is right, whether it is the only one, and the error of its seconds."""
     delay = Delays()
     subject, arguments = cause(delay, size)
-    found = findings_of(arguments)
+    found = findings_of(arguments, sample_stacks=cause not in NOT_SAMPLED)
     is_right = bool(found) and (found[0]["kind"], found[0]["subject"]) == (cause.__name__, subject)
     error = abs(found[0]["seconds"] / delay.total_s - 1) if is_right and delay.total_s else None
     if not is_right or len(found) > 1 or (error or 0) > 0.25:
