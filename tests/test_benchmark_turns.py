@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -11,7 +10,7 @@ import pytest
 
 from benchmarks.turns import in_turns, line_up, own_time
 from tests.support import forked
-from tests.support.processes import wait_for
+from tests.support.processes import has_ended, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it pins its own process to a core")
 
@@ -23,18 +22,12 @@ def with_the_imports_that_other_tests_share():
 
 def run_for(seconds):
     """Gives the wall time that passed during so much of its own, and the id of a child that it leaves."""
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], start_new_session=True)
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
     line_up()
     began, own_began = time.perf_counter(), own_time()
     while own_time() < own_began + seconds:
         pass
     return began, time.perf_counter(), child.pid
-
-
-def is_alive(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def fail():
@@ -46,8 +39,7 @@ def test_the_jobs_own_times_do_not_overlap_and_their_children_are_ended():
     began, ended, children = zip(*in_turns(partial(run_for, 0.5), partial(run_for, 0.5)), strict=True)
     assert max(began) < min(ended)
     assert max(ended) - min(began) > 0.9
-    for child in children:
-        wait_for(lambda child=child: not is_alive(child))
+    wait_for(lambda: all(map(has_ended, children)))
 
 
 def test_a_job_that_fails_is_an_error():

@@ -13,7 +13,7 @@ import pytest
 from composer_loopprof import Profiler, cyclic_schedule, load
 from tests.support import forked
 from tests.support.loop import fit
-from tests.support.processes import wait_for
+from tests.support.processes import has_ended, wait_for
 from tests.support.traces import traced_steps
 
 
@@ -49,18 +49,11 @@ def test_a_signal_saves_the_partial_cycle_and_keeps_the_exit_status(number):
     assert report["streams"]["train"]["steps"] == 7, "a `for` loop cannot tell an exception from a `break`"
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_sigkill_leaves_whole_files_and_no_process(loopprof):
     with forked.started(job_that_waits_in_step_six, True) as [job]:
         wait_for(Path("waiting").exists)
         wait_for(lambda: load("run").to_dict()["streams"].get("train", {}).get("steps") == 6)
-        helpers = psutil.Process(job.pid).children()
+        helpers = [child.pid for child in psutil.Process(job.pid).children()]
         assert helpers
         job.kill()
         job.join()
