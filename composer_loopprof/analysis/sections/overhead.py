@@ -13,7 +13,7 @@ _SPANS_PER_ROW = 12
 # A span is timed in a tight loop. With cold caches and a host's wrappers it costs 3 to 10 times that.
 _IN_A_REAL_LOOP = 5
 # A stack sample takes the GIL from the loop twice, and is turned into a record's entry. See performance.md.
-_SAMPLE_S = 0.0003
+_SAMPLE_S = 0.00045
 _WINDOW = 20
 # The helper process saves a trace during the next steps, and may take a core from them.
 _STEPS_AFTER_CYCLE = 2

@@ -15,7 +15,7 @@ from .. import clock
 from ..labels import STEP
 from ..recording import Recording
 from ..sampling.frames import StackReader, source_of
-from ..sampling.thread import Sample, SamplingThread, deferred
+from ..sampling.thread import Patience, Sample, SamplingThread, deferred
 from ..sampling.workers import workers
 from ..timeline import Row
 from .base import Collector, Context
@@ -39,6 +39,7 @@ class StackSampler(Collector):
         super().__init__(context)
         self._began = self._call_began = time.monotonic()
         self._thread: SamplingThread | None = None
+        self._patience = Patience()
         self._in_open_rows: deque[Sample] = deque(maxlen=_MOST_UNWRITTEN)
         self._unwritten: deque[tuple[int, Sample]] = deque(maxlen=_MOST_UNWRITTEN)
         self._of_workers: deque[tuple[float, Stack, int, float]] = deque(maxlen=_MOST_UNWRITTEN)
@@ -57,7 +58,9 @@ class StackSampler(Collector):
         self._in_open_rows.clear()
         self._call_began = time.monotonic()
         recording.row_watchers.append(self._row_ends)
-        self._thread = SamplingThread(self._began, self._failed, at_the_moment=self._place)
+        self._thread = SamplingThread(
+            self._began, self._failed, at_the_moment=self._place, patience=self._patience
+        )
         self._thread.start()
         workers.start(self, self._began)
 

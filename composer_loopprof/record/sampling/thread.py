@@ -23,12 +23,12 @@ from typing import Any
 from .activity import Activity, OtherThreads, times_slept
 
 # The mean time between two samples grows with the run's age. A short run gets enough of them, a run of a
-# minute pays little, and in the end each doubling of the age adds 1,400: a week has about 17,000.
-FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 0.25
-_FIRST_SAMPLES, _LATER_SAMPLES = 150, 2_000
+# minute pays little, and in the end each doubling of the age adds 1,400: a week has about 16,000.
+FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 1 / 3
+_FIRST_SAMPLES, _LATER_SAMPLES = 75, 2_000
 
 # The switch intervals that we set, from the most exact to the cheapest. No job is likely to set these odd
-# values, so they are known to be ours. `_Patience` chooses among them.
+# values, so they are known to be ours. `Patience` chooses among them.
 _SPINNING_US, _SLEEPING_US, _SPARING_US = _SWITCH_INTERVALS_US = 2, 11, 301
 _LONG_SPIN_S, _MOST_SPUN_S = 0.0005, 0.00005
 _MOST_LATE_S, _MOST_CPU_S = 0.001, 0.0005
@@ -62,6 +62,7 @@ class SamplingThread:
         at_the_moment: Gives an iterator that is read together with the stack. It must run no Python code.
         afterwards: Is given each complete sample. It holds the GIL, so it must be quick.
         thinning: Makes samples this many times rarer.
+        patience: That of an earlier thread on the same loop, so that this one need not learn it again.
     """
 
     def __init__(
@@ -71,9 +72,10 @@ class SamplingThread:
         at_the_moment: Callable[[Sample], Iterable[Any]] = lambda sample: (),
         afterwards: Callable[[Sample], None] = lambda sample: None,
         thinning: float = 1.0,
+        patience: "Patience | None" = None,
     ) -> None:
         self._on_error, self._at_the_moment, self._afterwards = on_error, at_the_moment, afterwards
-        self._began, self._thinning = began, thinning
+        self._began, self._thinning, self._patience = began, thinning, patience or Patience()
         self._target, self._activity = threading.get_ident(), Activity()
         self._other_threads = OtherThreads()
         self._random = random.Random()  # the job's own generator must not move
@@ -106,17 +108,17 @@ class SamplingThread:
         # Anywhere in the first interval, so that a call shorter than that gets its share.
         now = time.monotonic()
         due = now + self._interval_s(now) * self._random.random()
-        patience = _Patience()
         while True:
             # Threads that compete for the GIL would lose time by handing it to each other so often.
             is_exact = not self._other_threads.are_busy()
             if (moment := self._wait_for(due, is_exact)) is None:
                 return
-            sample = self._sample_at(moment, patience.switch_us)
+            cpu_before_s = time.thread_time()
+            sample = self._sample_at(moment, self._patience.switch_us)
             # A call that holds the GIL makes us late. We then find the loop just behind that call, and the
             # sample stands for every moment that has passed.
             now, seconds = max(moment, time.monotonic()), 0.0
-            patience.waited(now - moment)
+            self._patience.waited(now - moment, cpu_s=time.thread_time() - cpu_before_s)
             sample.is_waiting = self._activity.is_waiting(late_s=now - moment)
             while due <= now:
                 interval = self._interval_s(due)
@@ -151,7 +153,7 @@ class SamplingThread:
         return sample
 
 
-class _Patience:
+class Patience:
     """Chooses how long a sample waits before it asks for the GIL. The limits are means over all samples.
 
     The shortest wait never sleeps, so it catches stretches of Python that end while a thread would wake. But
@@ -162,16 +164,17 @@ class _Patience:
     def __init__(self) -> None:
         self.switch_us = _SPINNING_US
         self._samples = 10  # so that the first few decide little
-        self._late_s = self._spun_s = 0.0
+        self._late_s = self._spun_s = self._cpu_s = 0.0
 
-    def waited(self, seconds: float) -> None:
+    def waited(self, seconds: float, cpu_s: float) -> None:
         self._samples += 1
+        self._cpu_s += cpu_s
         self._late_s += seconds
         if self.switch_us == _SPINNING_US and seconds > _LONG_SPIN_S:
             self._spun_s += seconds
         if self._spun_s <= _MOST_SPUN_S * self._samples:
             self.switch_us = _SPINNING_US
-        elif self._late_s > _MOST_LATE_S * self._samples and time.thread_time() > _MOST_CPU_S * self._samples:
+        elif self._late_s > _MOST_LATE_S * self._samples and self._cpu_s > _MOST_CPU_S * self._samples:
             self.switch_us = _SPARING_US
         else:
             self.switch_us = _SLEEPING_US
