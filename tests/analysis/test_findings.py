@@ -159,6 +159,15 @@ def test_a_stall_at_each_epochs_start_is_seen_even_in_traced_steps(is_persistent
     assert ("persistent_workers=True" in finding["advice"]) != is_persistent
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_the_step_after_curing_an_epochs_start_is_the_healthy_one(is_traced):
+    firsts = range(0, 100, 20)
+    traced = firsts if is_traced else ()
+    (finding,) = findings_of(add("data", 0.9, firsts), steps=100, steps_per_epoch=20, traced=traced)
+    assert finding["expected_step_s"] == pytest.approx(0.05, rel=0.02)
+    assert "which is 42% less" in finding["advice"]  # four of the five waits go
+
+
 def test_data_wait_that_the_gpu_covered_is_not_lost():
     report = report_of(add("data", 0.03), device=on_a_gpu(data=0.0001, forward=0.046))
     assert report["findings"] == []

@@ -64,7 +64,7 @@ class Finding:
     shortens_steps: bool = True
     # What its seconds are a share of, if that is not the streams' time.
     whole_s: float | None = None
-    # Added once all rules have run.
+    # Added once all rules have run, unless its rule knows better.
     prediction: Prediction | None = None
 
     @classmethod

@@ -8,7 +8,7 @@ from ...phases import PHASES
 from ...text import counted, duration
 from ..patterns import LEAST_MEDIAN_S, LEAST_REPEATED_S
 from ..streams import Stream
-from .base import Context, Finding
+from .base import Context, Finding, Prediction
 from .gpu.traced import traced_gpus
 
 # Some wait is normal, and workers cost memory.
@@ -104,7 +104,12 @@ def epoch_start_stall(context: Context) -> Iterator[Finding]:
                 f"{duration(long.mean())} for data as they start"
             )
             title, advice = "Each epoch waits for its first batch", _epoch_start_advice(stream)
-            yield Finding.about(cost, "epoch_start_stall", title, waits.sum(), evidence, advice)
+            # `steady_s` lacks the waits of traced steps, and the first epoch's stays after any fix.
+            fixed_s = (stream.steady_s - cost.total_s) / stream.step_count
+            prediction = Prediction(fixed_s + float(later.sum()) / stream.step_count, fixed_s)
+            yield Finding.about(
+                cost, "epoch_start_stall", title, waits.sum(), evidence, advice, prediction=prediction
+            )
 
 
 def _input_advice(stream: Stream, wait_s: float, rest_s: float) -> str:

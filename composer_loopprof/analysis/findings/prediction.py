@@ -15,7 +15,9 @@ def with_prediction(finding: Finding, context: Context) -> Finding:
     Those seconds already leave out what overlaps the GPU's or the workers' work.
     """
     stream = finding.stream
-    if stream is None or not finding.shortens_steps or not 0 < finding.seconds < stream.steady_s:
+    if stream is None or finding.prediction:
+        return finding
+    if not finding.shortens_steps or not 0 < finding.seconds < stream.steady_s:
         return finding
     step_s = stream.steady_s / stream.step_count
     hoped_s = step_s - finding.seconds / stream.step_count
