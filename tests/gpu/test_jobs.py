@@ -1,20 +1,16 @@
 """Real jobs on a real GPU, for `make test-gpu`. Everywhere else they run on the simulated one."""
 
 import gc
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from pytest import approx
 
-from benchmarks import gpu, gpu_jobs
-from benchmarks.gpu_jobs import COMPUTE_BOUND, LAUNCH_BOUND, PAGEABLE_COPIES, STRAY_SYNC, Job
+from benchmarks.gpu import cost, synthetic
+from benchmarks.gpu.synthetic import COMPUTE_BOUND, LAUNCH_BOUND, PAGEABLE_COPIES, STRAY_SYNC, Job
 from composer_loopprof import Profiler, cyclic_schedule, load
 
-from .cards import CARDS, card_of
+from .cards import CARDS, card_of, python
 
 TRACED_STEPS = 3
 ABOUT_WAITING = {"input_bound", "host_sync", "gpu_idle", "slow_copies", "slow_callback"}
@@ -29,7 +25,7 @@ def card(request):
 def report_of(host, job, card):
     if host != "plain":
         pytest.importorskip(host)
-    getattr(gpu_jobs, host)(
+    getattr(synthetic, host)(
         job, card, Profiler(cyclic_schedule(skip_first=10, active=TRACED_STEPS), folder="run")
     )
     print(summary := load("run"))
@@ -75,7 +71,7 @@ def test_workers_that_start_after_training_survive(host, card):
 
 FAILING_JOB = """
 import sys
-from benchmarks.gpu_jobs import Job, plain
+from benchmarks.gpu.synthetic import Job, plain
 from composer_loopprof import Profiler, cyclic_schedule
 from tests.gpu.cards import card_of
 
@@ -87,10 +83,7 @@ with card_of(sys.argv[1]) as card:
 
 @pytest.mark.parametrize("kind", CARDS)
 def test_a_device_side_assert_keeps_its_exception_its_exit_status_and_the_partial_trace(kind):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
-    job = subprocess.run(
-        [sys.executable, "-c", FAILING_JOB, kind], capture_output=True, text=True, env=environment
-    )
+    job = python("-c", FAILING_JOB, kind)
     assert job.returncode == 1, job.stderr
     traceback = job.stderr.rpartition("Traceback (most recent call last)")[2]
     assert "in forward" in traceback and "CUDA error" in traceback
@@ -101,6 +94,6 @@ def test_a_device_side_assert_keeps_its_exception_its_exit_status_and_the_partia
 
 def test_the_benchmark_runs():
     with card_of("simulated") as card:
-        rows = gpu.measure(replace(card, steps=8), rounds=1)
+        rows = cost.measure(replace(card, steps=8), rounds=1)
     ratios = [float(result.partition("x")[0]) for _, result, _, _ in rows if "x" in result]
     assert ratios == [approx(1, rel=0.5)] * 4

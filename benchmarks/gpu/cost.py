@@ -11,8 +11,8 @@ import torch
 from composer_loopprof import Profiler, cyclic_schedule, load
 from composer_loopprof.record import clock
 
-from .gpu_jobs import COMPUTE_BOUND, LAUNCH_BOUND, Card, plain
-from .measure import Estimate, interleaved, show
+from ..measure import Estimate, interleaved, show
+from .synthetic import COMPUTE_BOUND, LAUNCH_BOUND, Card, plain
 
 JOBS = {"compute-bound": COMPUTE_BOUND, "launch-bound": LAUNCH_BOUND}
 WARM_UP_STEPS = 5
