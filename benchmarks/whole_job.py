@@ -37,8 +37,8 @@ def ours(folder):
 
 
 def composers(folder):
-    """It traces the same two steps as our first cycle."""
-    schedule = composer.profiler.cyclic_schedule(skip_first=8, warmup=1, active=2)
+    """It traces the same step as our first cycle."""
+    schedule = composer.profiler.cyclic_schedule(skip_first=8, warmup=1, active=1)
     handler = composer.profiler.JSONTraceHandler(f"{folder}/json")
     return composer.profiler.Profiler(schedule, [handler], torch_prof_folder=f"{folder}/torch")
 

@@ -130,6 +130,11 @@ class AutoSchedule:
         since_doubling = step - 2 ** (step.bit_length() - 1)
         return (WARMUP, ACTIVE, ACTIVE_AND_SAVE, SKIP)[min(since_doubling, 3)]
 
+    @staticmethod
+    def without_a_gpu(action: ProfilerAction) -> ProfilerAction:
+        """Drops a cycle's second step. It shows how one step leaves a GPU idle in the next."""
+        return {ACTIVE: ACTIVE_AND_SAVE, ACTIVE_AND_SAVE: SKIP}.get(action, action)
+
     def __call__(self, state: Any) -> ProfilerAction:
         return self.action_at(int(state.timestamp.batch))
 
@@ -137,8 +142,9 @@ class AutoSchedule:
 def auto_schedule(budget: float = 0.01) -> Schedule:
     """Returns a schedule that can be left on: it traces a few steps now and then, within a budget.
 
-    It traces two steps once start-up and compiles are over, which is after eight steps at the earliest. Each
-    time that the steps have doubled it traces two more, if all cycles together then stay within the budget.
+    A cycle traces two steps on a GPU, and one elsewhere. The first comes once start-up and compiles are over,
+    which is after eight steps at the earliest. Another comes each time that the steps have doubled, if all
+    cycles together then stay within the budget.
 
     Args:
         budget: The share of the run that tracing may cost. The first cycle is taken whatever it costs.

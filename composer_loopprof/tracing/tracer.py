@@ -163,6 +163,8 @@ class Tracer:
             return SKIP
         try:
             action = pass_.ask(schedule)
+            if self.cuda_device is None and isinstance(schedule, AutoSchedule):
+                return schedule.without_a_gpu(action)
             return action if type(action) is ProfilerAction else ProfilerAction(action)
         except Exception as error:
             self._faults.failed("the schedule", error, "It is switched off; steps are still timed.")

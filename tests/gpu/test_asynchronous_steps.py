@@ -7,7 +7,7 @@ import io
 import pytest
 from pytest import approx
 
-from composer_loopprof import load
+from composer_loopprof import auto_schedule, load
 from composer_loopprof.views.html.data import page_data
 
 from .steps import MS, Loop, first_row, kinds, ms
@@ -198,3 +198,9 @@ def test_time_between_steps_is_counted_once(gpu):
     train = load("run").to_dict()["streams"]["train"]
     assert train["phases"]["other"]["device"]["total_s"] == approx(train["wall_s"], abs=0.05)
     assert train["wall_s"] == approx(7.5, abs=0.05)
+
+
+def test_auto_schedule_traces_two_steps_on_a_gpu(gpu):
+    loop = Loop(gpu, is_traced=True, schedule=auto_schedule(1e-9))
+    report = loop.run(lambda _: loop.forward_and_backward() or gpu.wait(), steps=14)
+    assert [trace["steps"] for trace in report["traces"]] == [[9, 10]]

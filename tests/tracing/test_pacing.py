@@ -23,27 +23,27 @@ def auto(budget=0.01):
 
 
 def test_cycles_are_taken_as_the_budget_allows(clock, warned):
-    # A cycle's two steps cost 40 s more. Two cycles are 1% of 800 steps, and three of 1,200.
-    fit(auto(), 700, epochs=3, each=lambda _: clock.advance(10 + 20 * torch.autograd._profiler_enabled()))
+    # A cycle's step costs 40 s more. Two cycles are 1% of 800 steps, and three of 1,200.
+    fit(auto(), 700, epochs=3, each=lambda _: clock.advance(10 + 40 * torch.autograd._profiler_enabled()))
     steps = traced_steps("run")
-    assert steps == [[9, 10], [1025, 1026], [2049, 2050]] and not warned
+    assert steps == [[9], [1025], [2049]] and not warned
 
 
 @pytest.mark.parametrize("batches", [1, 2, 3, 9])
 def test_short_epochs_get_their_trace(batches, clock):
     fit(auto(1e-9), batches, epochs=20 // batches, each=lambda _: clock.advance(10))
-    assert [step for steps in traced_steps("run") for step in steps][:2] == [9, 10]
+    assert traced_steps("run")[0] == [9]
 
 
 def test_it_waits_while_steps_are_getting_quicker(clock):
     fit(auto(1e-9), 20, each=lambda number: clock.advance(1000 if number < 6 else 10))
-    assert traced_steps("run")[0] == [17, 18]
+    assert traced_steps("run")[0] == [17]
 
 
 def test_it_waits_for_compiles(clock):
     compiled = torch.compile(lambda inputs: inputs.cos() + 3, backend="eager")
     fit(auto(1e-9), 20, at={6: lambda: compiled(torch.ones(2))}, each=lambda _: clock.advance(1000))
-    assert traced_steps("run")[0] == [17, 18]
+    assert traced_steps("run")[0] == [17]
 
 
 def test_a_very_short_job_is_told_why_it_has_no_trace(warned):
@@ -70,7 +70,7 @@ def rank_whose_tracing_may_be_slow():
     timing.now = clock = Clock()
     with Profiler(auto_schedule(0.1), folder="run") as profiler:
         for _ in profiler.iterate(range(260)):
-            seconds = torch.tensor(10 + 30 * (dist.get_rank() == 1 and torch.autograd._profiler_enabled()))
+            seconds = torch.tensor(10 + 60 * (dist.get_rank() == 1 and torch.autograd._profiler_enabled()))
             dist.all_reduce(seconds, dist.ReduceOp.MAX)  # each waits for the slowest
             clock.advance(int(seconds))
 
@@ -78,7 +78,7 @@ def rank_whose_tracing_may_be_slow():
 def test_ranks_trace_the_same_steps_when_only_one_pays():
     forked.run(rank_whose_tracing_may_be_slow, world_size=2)
     by_rank = [[trace["steps"] for trace in report()["traces"] if trace["rank"] == rank] for rank in (0, 1)]
-    assert by_rank == [[[9, 10], [129, 130], [257, 258]]] * 2
+    assert by_rank == [[[9], [129], [257]]] * 2
 
 
 @pytest.mark.parametrize(("block", "budget"), [("auto", 0.01), ({"budget": 0.05}, 0.05)])
