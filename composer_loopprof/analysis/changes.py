@@ -52,7 +52,8 @@ _Parts = dict[Any, tuple[dict[str, Any], float]]
 def _lines(report: StreamReport) -> _Parts:
     names, seconds = {}, defaultdict[Any, float](float)
     for row in report.get("hot_lines", []):
-        key = (PurePath(row["file"]).name, row["function"], row["source"] or row["line"])
+        # By its text, since a fix moves lines, and is often made in a copy of the script.
+        key = (row["function"], row["source"] or (PurePath(row["file"]).name, row["line"]))
         names[key] = {
             "file": row["file"],
             "line": row["line"],

@@ -37,8 +37,8 @@ def test_the_finding_is_gone(server, loopprof):
     (finding,) = [row for row in before.to_dict()["findings"] if row["kind"] == "input_bound"]
     assert "num_workers" in finding["advice"]
 
-    Path("job.py").write_text(SCRIPT.replace("num_workers=0", "num_workers=4"))
-    server.run("job.py", settings=["trace_streams=[]"])
+    Path("fixed.py").write_text(SCRIPT.replace("num_workers=0", "num_workers=4"))
+    server.run("fixed.py", settings=["trace_streams=[]"])
     status, out, _ = loopprof("compare", "run", "--format", "json")
     result = json.loads(out)
     assert status == 0 and finding in result["findings"]["gone"]
@@ -48,6 +48,7 @@ def test_the_finding_is_gone(server, loopprof):
     assert train["predicted_gain"] == pytest.approx(1 - finding["expected_step_s"] / step_s, abs=0.15)
     assert train["measured_gain"] == pytest.approx(1 - train["b_s"] / step_s)
     assert any(row["source"] == "time.sleep(0.15)" and row["change_s"] < 0 for row in train["lines"])
+    assert not any("register_forward_hook" in row["source"] for row in train["lines"]), "it only moved"
 
     text = loopprof("compare", "run")[1]
     assert "Findings that are gone\n  - input_bound" in text and "predicted a gain of" in text
