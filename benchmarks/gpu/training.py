@@ -1,8 +1,6 @@
 """Healthy training on a GPU: ResNet-50 and GPT-2, their data, and a loop for each host."""
 
 import io
-from contextlib import nullcontext
-from functools import cache
 
 import numpy as np
 import torch
@@ -12,7 +10,8 @@ from PIL import Image
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset
 
-CUDA = torch.device("cuda", 0)
+from .synthetic import CUDA
+
 STEPS, IMAGES, SIDE, CLASSES = 80, 128, 224, 1_000
 SEQUENCES, LENGTH, VOCABULARY = 16, 512, 50_304
 
@@ -22,9 +21,9 @@ def resnet():
         return torchvision.models.resnet50().to(memory_format=torch.channels_last)
 
 
-def gpt2(layers=12):
+def gpt2():
     with CUDA:
-        config = transformers.GPT2Config(vocab_size=VOCABULARY, n_layer=layers, use_cache=False)
+        config = transformers.GPT2Config(vocab_size=VOCABULARY, use_cache=False)
         return transformers.GPT2LMHeadModel(config)
 
 
@@ -38,11 +37,10 @@ def image_batches(steps=STEPS, size=IMAGES):
     return [(images.pin_memory(), torch.randint(CLASSES, (size,)).pin_memory())] * steps
 
 
-def token_batches(steps=STEPS, size=SEQUENCES, length=LENGTH):
-    return [torch.randint(VOCABULARY, (size, length)).pin_memory()] * steps
+def token_batches(steps=STEPS):
+    return [torch.randint(VOCABULARY, (SEQUENCES, LENGTH)).pin_memory()] * steps
 
 
-@cache
 def photo(side):
     noise = np.random.default_rng(0).integers(256, size=(side // 8, side // 8, 3), dtype=np.uint8)
     Image.fromarray(noise).resize((side, side)).save(file := io.BytesIO(), "JPEG")
@@ -77,11 +75,10 @@ def text_loss(model, batch):
 
 
 def fit_plain(profiler, model, batches, loss_of, before_update=None, after_step=None, is_mixed=True):
-    """Trains in a loop that never waits for the GPU of its own accord. `profiler` may be None."""
+    """Trains in a loop that never waits for the GPU of its own accord."""
     optimizer = adamw(model)
-    attached = profiler.attach(model, optimizer=optimizer) if profiler else nullcontext()
-    with attached, profiler or nullcontext():
-        for number, batch in enumerate(profiler.iterate(batches) if profiler else batches):
+    with profiler.attach(model, optimizer=optimizer), profiler:
+        for number, batch in enumerate(profiler.iterate(batches)):
             with torch.autocast("cuda", torch.bfloat16, enabled=is_mixed):
                 loss = loss_of(model, batch)
             loss.backward()
@@ -110,13 +107,16 @@ def composer_trainer(model, batches, **options):
         def loss(self, outputs, batch):
             return outputs.loss
 
-    usual = {"max_duration": "1ep", "device": "gpu", "precision": "amp_bf16", "progress_bar": False}
     return Trainer(
         model=LanguageModel(),
         optimizers=adamw(model),
         train_dataloader=batches,
         device_train_microbatch_size=len(batches[0]),
-        **{**usual, **options},
+        max_duration="1ep",
+        device="gpu",
+        precision="amp_bf16",
+        progress_bar=False,
+        **options,
     )
 
 

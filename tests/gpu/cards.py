@@ -1,10 +1,6 @@
 """The two places where the jobs of `make test-gpu` run."""
 
-import os
-import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -32,10 +28,3 @@ def card_of(kind):
                     yield Card(width=64, tokens=128, steps=24, is_real=False)
         finally:
             torch.set_float32_matmul_precision(precision)
-
-
-def python(*arguments):
-    """Runs a new interpreter that can import the tests and benchmarks."""
-    paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)

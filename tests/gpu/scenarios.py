@@ -13,9 +13,9 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from benchmarks.gpu.synthetic import CUDA
 from composer_loopprof import Profiler, auto_schedule, cyclic_schedule
 
-CUDA = torch.device("cuda", 0)
 STEPS, ROWS, WIDTH = 40, 2_048, 1_024
 
 
@@ -26,13 +26,13 @@ def model_and_optimizer():
     return model, torch.optim.SGD(model.parameters(), 0.01)
 
 
-def batches(steps=STEPS):
-    return [torch.randn(ROWS, WIDTH, device=CUDA)] * steps
+def batches():
+    return [torch.randn(ROWS, WIDTH, device=CUDA)] * STEPS
 
 
 def profiler_of(**settings):
     """Steps 10 and 20 warm up, and the three after each are traced."""
-    return Profiler(**{"schedule": cyclic_schedule(4, 6, 1, 3, repeat=2), "folder": "run", **settings})
+    return Profiler(cyclic_schedule(4, 6, 1, 3, repeat=2), folder="run", **settings)
 
 
 def update(model, optimizer, batch):

@@ -9,8 +9,9 @@ from pytest import approx
 from benchmarks.gpu import cost, synthetic
 from benchmarks.gpu.synthetic import COMPUTE_BOUND, LAUNCH_BOUND, PAGEABLE_COPIES, STRAY_SYNC, Job
 from composer_loopprof import Profiler, cyclic_schedule, load
+from tests.support.processes import run_python
 
-from .cards import CARDS, card_of, python
+from .cards import CARDS, card_of
 
 TRACED_STEPS = 3
 ABOUT_WAITING = {"input_bound", "host_sync", "gpu_idle", "slow_copies", "slow_callback"}
@@ -83,7 +84,7 @@ with card_of(sys.argv[1]) as card:
 
 @pytest.mark.parametrize("kind", CARDS)
 def test_a_device_side_assert_keeps_its_exception_its_exit_status_and_the_partial_trace(kind):
-    job = python("-c", FAILING_JOB, kind)
+    job = run_python("-c", FAILING_JOB, kind)
     assert job.returncode == 1, job.stderr
     traceback = job.stderr.rpartition("Traceback (most recent call last)")[2]
     assert "in forward" in traceback and "CUDA error" in traceback

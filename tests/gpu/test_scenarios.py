@@ -5,16 +5,16 @@ from pathlib import Path
 import pytest
 
 from composer_loopprof import load
+from tests.support.processes import run_python
 from tests.support.traces import spans, trace_paths
 
-from .cards import python
 from .scenarios import STEPS
 
 pytestmark = pytest.mark.gpu
 
 
 def report_of(scenario, status=0):
-    job = python("-m", "tests.gpu.scenarios", scenario)
+    job = run_python("-m", "tests.gpu.scenarios", scenario)
     print(job.stdout, job.stderr)
     assert job.returncode == status
     return load("run").to_dict()
@@ -74,7 +74,7 @@ for batch in DataLoader(torch.randn(40 * 64, 1024), 64, num_workers=2, pin_memor
 
 def test_an_unchanged_script_gets_device_times():
     Path("train.py").write_text(UNCHANGED_SCRIPT)
-    job = python("-m", "composer_loopprof", "run", "--folder", "run", "train.py")
+    job = run_python("-m", "composer_loopprof", "run", "--folder", "run", "train.py")
     assert job.returncode == 0, job.stderr
     phases = load("run").to_dict()["streams"]["train"]["phases"]
     assert all(phases[name]["device"]["total_s"] > 0 for name in ("forward", "backward", "optimizer"))

@@ -37,7 +37,8 @@ def has_ended(pid):
 @contextmanager
 def python(*arguments, env=(), **options):
     """A Python process that can import the tests' modules, and is gone afterwards."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=environment, start_new_session=True, **options) as process:
         try:
@@ -45,6 +46,13 @@ def python(*arguments, env=(), **options):
         finally:
             with suppress(ProcessLookupError):  # with its own children, such as a TensorBoard plugin's
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_python(*arguments):
+    """Runs such a process to its end, and gives its status and output."""
+    with python(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 class TensorBoard:
