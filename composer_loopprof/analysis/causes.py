@@ -57,7 +57,8 @@ class Causes:
         stream, labels = self._stream, self._stream.record.labels
         phases, calls = stream.paced[rows].astype(np.float64), np.zeros((len(rows), len(labels)))
         for column, label in enumerate(labels):
-            calls[:, column] = stream.seconds_in(column, rows)
+            if label.kind in ("callback", "marker") or label.overlaps:  # no other is ever named
+                calls[:, column] = stream.seconds_in(column, rows)
             if label.kind == "callback" and calls[:, column].any():
                 if stream.is_paced_by_device:
                     calls[:, column] = stream.on_device(column)[rows]

@@ -1,9 +1,8 @@
 """One record file's chunks joined into tables, read anew or from where the last read ended."""
 
-import threading
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, pairwise
@@ -38,8 +37,8 @@ _SparseChunk: Any = defstruct(
 class Tables:
     """The schema's TABLES, with the calls apart, in a table for each label."""
 
-    def __init__(self) -> None:
-        self.spool = Spool()
+    def __init__(self, spool: Spool | None = None) -> None:
+        self.spool = spool or Spool()
         self.by_name = {name: Table(dtype, self.spool) for name, dtype in TABLES.items() if name != "calls"}
         self.calls: dict[int, Table] = defaultdict(partial(Table, LABEL_CALL, self.spool))
 
@@ -51,6 +50,18 @@ class Tables:
             self._add_calls(calls, first_row, new["rows"]["calls"] if "rows" in new else np.zeros(0, int))
         for name, columns in new.items():
             self.by_name[name].append(columns)
+
+    def extend(self, later: "Tables") -> None:
+        """Appends the tables of the frames that follow. Only the calls count their rows from 0 there."""
+        shift = partial(np.add, len(self.by_name["rows"]))
+        for label, table in later.calls.items():
+            for name, column in table.columns.items():
+                self.calls[label].columns[name].extend(column, shift if name == "row" else None)
+        for title, table in later.by_name.items():
+            for name, column in table.columns.items():
+                self.by_name[title].columns[name].extend(column)
+        self.spool.size += later.spool.size
+        self.spool.in_memory += later.spool.in_memory
 
     def _add_calls(self, calls: dict[str, np.ndarray], first_row: int, calls_in_rows: np.ndarray) -> None:
         labels = calls.pop("label")
@@ -72,28 +83,29 @@ class Tables:
 class Contents:
     """A record file up to the byte `end`: its tables, and all the rest as one chunk."""
 
-    def __init__(self) -> None:
-        self.tables, self.rest = Tables(), Chunk()
-        self.end = 0
+    def __init__(self, spool: Spool | None = None, start: int = 0) -> None:
+        self.tables, self.rest = Tables(spool), Chunk()
+        self.end = start
 
-    def read_on(self, path: Path) -> None:
-        """Adds the frames that follow. Damage raises once those before it are in."""
+    def read_on(self, path: Path, until: int = sys.maxsize) -> None:
+        """Adds the frames that follow and begin before a byte. Damage raises once those before it are in."""
         batch: list[Any] = []
         start, end = self.end, self.end
-        adding: Future[None] | None = None
         try:
-            for chunk, end in frames.read_from(path, _SparseChunk, start):
+            for chunk, end in frames.read_from(path, _SparseChunk, start, until):
                 batch.append(chunk)
                 if end - start >= BATCH_BYTES:
-                    if adding:
-                        adding.result()
-                    # Inflating and unpacking take about as long, and both let go of the GIL.
-                    adding, batch, start = _meanwhile(partial(self._add, batch)), [], end
+                    full, batch, start = batch, [], end
+                    self._add(full)
         finally:
-            if adding:
-                adding.result()
             self._add(batch)
             self.end = end
+
+    def extend(self, later: "Contents") -> None:
+        """Appends the part of the file that begins at `end`."""
+        self.tables.extend(later.tables)
+        self._add([later.rest])
+        self.end = later.end
 
     def _add(self, chunks: list[Any]) -> None:
         by_field = zip(Chunk.__struct_fields__, zip(*map(structs.astuple, chunks), strict=True), strict=False)
@@ -108,25 +120,6 @@ class Contents:
     @property
     def in_memory(self) -> int:
         return self.tables.spool.in_memory + sum(map(len, self.rest.packed_stacks))
-
-
-def _meanwhile(task: Callable[[], None]) -> "Future[None]":
-    """Runs a task in a thread. A process that is exiting may get none, and then runs it at once."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            task()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    try:
-        threading.Thread(target=run, name="loopprof-reader").start()
-    except RuntimeError:
-        run()
-    return future
 
 
 class ChunkCache:

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ _LENGTH = struct.Struct("<II")
 _ALL_BITS = 0xFFFFFFFF
 _MAX_FRAME_BYTES = 500 * 10**6  # once unpacked; a larger one counts as damage
 _HIGHEST_RATIO = 1032  # of the deflate format
+_BUFFER_BYTES, _SEARCHED_BYTES = 2**16, 10**6
 
 T = TypeVar("T")
 # zlib-ng inflates in two thirds of zlib's time. Its stub takes this class for an instance.
@@ -72,10 +74,10 @@ def read(path: Path, content: type[T]) -> Iterator[T]:
     return (one for one, _ in read_from(path, content, 0))
 
 
-def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int]]:
-    """Yields each frame from the byte `start` on, with the byte at which it ends."""
+def read_from(path: Path, content: type[T], start: int, until: int = sys.maxsize) -> Iterator[tuple[T, int]]:
+    """Yields each frame that begins between two bytes, with the byte at which it ends."""
     decoder = msgspec.msgpack.Decoder(content)
-    with path.open("rb") as file:
+    with path.open("rb", _BUFFER_BYTES) as file:
         preamble = file.read(_PREAMBLE.size)
         if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
             raise DamagedFile(f"{path} is damaged: it does not start like a run record")
@@ -85,7 +87,7 @@ def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int
                 "upgrade composer_loopprof"
             )
         end = file.seek(max(start, _PREAMBLE.size))
-        while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
+        while end < until and len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
             length, inverted = _LENGTH.unpack(prefix)
             if length ^ inverted != _ALL_BITS:
                 raise _damage(path, end)
@@ -97,6 +99,18 @@ def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int
                 raise _damage(path, end) from None
             end += _LENGTH.size + length
             yield one, end
+
+
+def likely_start(path: Path, near: int) -> int | None:
+    """Finds a byte, soon after a given one, that looks like a frame's first. Only reading up to it tells."""
+    with path.open("rb") as file:
+        file.seek(near)
+        window = file.read(_SEARCHED_BYTES)
+    for at in range(len(window) - _LENGTH.size):
+        length, inverted = _LENGTH.unpack_from(window, at)
+        if length ^ inverted == _ALL_BITS:
+            return near + at
+    return None
 
 
 def _inflated(packed: bytes) -> bytes:

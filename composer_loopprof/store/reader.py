@@ -15,6 +15,7 @@ from . import frames, live
 from .chunks import ChunkCache, Contents, Tables
 from .columns import Table
 from .notes import CycleNote
+from .parts import read_in_parts
 from .runs import AttemptFile
 from .schema import INTERNED, Event, Header, LabelInfo, SlowStep, Stack
 
@@ -74,7 +75,7 @@ def read_record(
         delay = attempt.header.started - attempts[0].header.started
         reading = cache.reading(attempt.path) if cache else nullcontext(Contents())
         with reading as contents, _until_damage(attempt.path, on_damage):
-            contents.read_on(attempt.path)
+            read_in_parts(contents, attempt.path)
         joined.add(contents, attempt.header, delay)
         events = contents.rest.events
         for line in _gaps(events, beat[0].calls_ended if beat else 0):

@@ -3,20 +3,16 @@
 import atexit
 import os
 import subprocess
-import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
+from ..subprocesses import no_fork, start_python
 from ..traces.pending import REPLY_PREFIX, Reply, Request
 
-# It looks in the standard library, then where the job does, and never in the working directory.
 # A scheduler signals every process of a job, just when the last trace has to be saved.
 _PROGRAM = """
-import sys
-sys.path[:] = [entry for entry in sys.path if entry] + sys.argv[1:]
 import os, signal
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -25,10 +21,6 @@ if hasattr(os, "nice"):
 from composer_loopprof.traces.helper import serve
 serve()
 """
-_PACKAGE_PARENT = str(Path(__file__).absolute().parents[2])
-
-# A child that is forked while the helper starts would hold Popen's own pipe, and Popen would never return.
-_no_fork = threading.RLock()
 
 
 class HelperDied(Exception):
@@ -42,20 +34,10 @@ class Helper:
 
     def start(self) -> "subprocess.Popen[bytes]":
         """Starts the process, unless it is running."""
-        with _no_fork:
+        with no_fork:
             if self._process is None or self._process.poll() is not None:
                 self._close_pipes()
-                search = [_PACKAGE_PARENT, *(str(entry) for entry in sys.path if os.path.isabs(entry))]
-                self._process = subprocess.Popen(
-                    [sys.executable, "-S", "-c", _PROGRAM, *search],  # -S: no start-up code of the site's
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    bufsize=0,
-                    cwd=os.sep,
-                    env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
-                    start_new_session=True,
-                )
+                self._process = start_python(_PROGRAM, stdin=subprocess.PIPE)
             return self._process
 
     def ask(self, request: Request) -> Reply:
@@ -91,9 +73,4 @@ class Helper:
 helper = Helper()
 atexit.register(helper.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_no_fork.acquire,
-        after_in_parent=_no_fork.release,
-        after_in_child=_no_fork._at_fork_reinit,  # type: ignore[attr-defined]
-    )
     os.register_at_fork(after_in_child=helper.after_fork)

@@ -1,19 +1,23 @@
 """A record that is too long for memory reads as a short one does."""
 
 import shutil
+import struct
+import subprocess
 import tempfile
-import threading
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
 
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import load
-from composer_loopprof.store import chunks, columns, frames, spool
+from composer_loopprof.store import chunks, columns, frames, parts, spool
 from composer_loopprof.store.columns import Column, Table
 from composer_loopprof.store.schema import CALL, TABLES, Chunk, pack
 from composer_loopprof.store.spool import Spool
@@ -91,29 +95,57 @@ def full_disk(path):
     return SimpleNamespace(total=10**12, free=10**6)
 
 
-def no_thread(thread):
-    raise RuntimeError("can't create new thread at interpreter shutdown")
-
-
 def read_as_if_long(monkeypatch):
     monkeypatch.setattr(chunks, "BATCH_BYTES", 5000)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 1000)
     monkeypatch.setattr(columns, "_PIECE_LENGTH", 50)
+    monkeypatch.setattr(parts, "LEAST_PART_BYTES", 1000)
+    monkeypatch.setattr(parts, "_cores", lambda: 3)
 
 
 @pytest.mark.parametrize("device", [None, dict])
-@pytest.mark.parametrize("lacking", [None, "a disk", "threads"])
+@pytest.mark.parametrize("lacking", [None, "a disk", "processes"])
 def test_a_long_record_gives_the_same_results(monkeypatch, device, lacking):
     write_run("run", 2, 1000, plant, device=device, steps_per_epoch=300, traced=range(400, 404))
     short = load("run")
     read_as_if_long(monkeypatch)
     if lacking == "a disk":
         monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
-    elif lacking == "threads":
-        monkeypatch.setattr(threading.Thread, "start", no_thread)
+    elif lacking == "processes":
+        monkeypatch.setattr(subprocess, "Popen", refuse)
     long = load("run")
     assert short.to_dict()["findings"] and long.to_dict() == short.to_dict()
     assert long.to_html() == short.to_html()
+
+
+def bytes_read_here(monkeypatch):
+    """Notes the length of each frame that this process inflates."""
+    lengths, inflated = [], frames._inflated
+    monkeypatch.setattr(frames, "_inflated", lambda packed: lengths.append(len(packed)) or inflated(packed))
+    return lengths
+
+
+def test_other_processes_read_the_later_parts_and_leave_nothing_behind(monkeypatch):
+    [record] = Path(write_run("a 'run' \u00e9", steps=2000)).rglob("*.record")
+    frames.append(record, Chunk(warnings=["said in the last part"]))
+    read_as_if_long(monkeypatch)
+    lengths, children = bytes_read_here(monkeypatch), psutil.Process().children()
+    report = load("a 'run' \u00e9").to_dict()
+    assert report["streams"]["train"]["steps"] == 2000 and "said in the last part" in str(report["warnings"])
+    assert 0.3 < sum(lengths) / record.stat().st_size < 0.4
+    assert set(psutil.Process().children()) <= set(children)
+
+
+def test_bytes_that_only_look_like_a_frame_do_not_begin_a_part(monkeypatch):
+    [record] = Path(write_run("run", steps=1000)).rglob("*.record")
+    stored = zlib.compress(msgpack.encode({"unknown": frames.frame(Chunk(warnings=["no"])) * 10_000}), 0)
+    with record.open("ab") as file:
+        file.write(struct.pack("<II", len(stored), len(stored) ^ 0xFFFFFFFF) + stored)
+    frames.append(record, Chunk(warnings=["after it"]))
+    short = load("run").to_dict()
+    read_as_if_long(monkeypatch)
+    monkeypatch.setattr(parts._Part, "result", lambda part: pytest.fail("a false start was trusted"))
+    assert "after it" in str(short["warnings"]) and load("run").to_dict() == short
 
 
 def test_a_spool_leaves_a_nearly_full_disk_to_the_job(monkeypatch):
@@ -139,6 +171,6 @@ def test_a_long_record_is_read_up_to_its_damage(monkeypatch):
 def test_tables_that_do_not_fit_are_refused(monkeypatch, chunk):
     [record] = Path(write_run("run", steps=100)).rglob("*.record")
     frames.append(record, chunk)
-    monkeypatch.setattr(chunks, "BATCH_BYTES", 1)  # so that the second thread meets it
+    read_as_if_long(monkeypatch)  # so that another process meets it first
     with pytest.raises(ValueError, match="the record"):
         load("run")

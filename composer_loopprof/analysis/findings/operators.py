@@ -31,11 +31,11 @@ def small_operators(context: Context) -> Iterator[Finding]:
     """Finds phases that run many small operators, and spend most of their time in one loop."""
     for cost in context.costs("phase"):
         stream = cost.stream
-        if cost.phase in ("data", "backward"):
+        if cost.phase in ("data", "backward") or (count := _operators(cost, context)) < LEAST_OPERATORS:
             continue
-        host_s, count = _host_s(cost), _operators(cost, context)
+        host_s = _host_s(cost)
         is_paced_by_host = cost.usual.mean() <= 1.25 * host_s
-        if count < LEAST_OPERATORS or host_s > SMALL_S * count or not is_paced_by_host:
+        if host_s > SMALL_S * count or not is_paced_by_host:
             continue
         samples = samples_in(cost).in_rows(stream.is_usual)
         inside = _in_largest_loop(samples, cost)
