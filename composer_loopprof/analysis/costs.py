@@ -92,18 +92,24 @@ class Cost:
         return f"{long}{purpose} in {steps}, and {short} in the others"
 
 
-def callback_costs(stream: Stream) -> Iterator[Cost]:
-    """Gives a part for each callback. On a GPU its kernels count, and its wait for earlier ones does not."""
+def callback_costs(stream: Stream, least_s: float = 0.0) -> Iterator[Cost]:
+    """Gives a part for each callback that takes at least so long.
+
+    On a GPU its kernels count, and its wait for earlier ones does not.
+    """
     by_name = defaultdict(list)
     for index, label in enumerate(stream.record.labels):
         if label.kind == "callback":
             by_name[label.name, label.phase].append(index)
     for (name, phase), labels in by_name.items():
+        tables = (stream.record.calls[label] for label in labels if label in stream.record.calls)
+        if not stream.is_paced_by_device and sum(table["seconds"].sum() for table in tables) < least_s:
+            continue  # short even with all streams' calls, which are quick to add up
         seconds, by_event = np.zeros(len(stream.rows), np.float32), {}
         for calls in filter(None, map(stream.paced_callback, labels)):
             seconds += stream.per_row(calls)
             by_event[calls.label.event] = calls.seconds.sum(dtype=np.float64)
-        if by_event:
+        if by_event and seconds.sum() >= least_s:
             yield Cost(
                 stream, "callback", name, PHASES[phase], seconds, max(by_event, key=by_event.__getitem__)
             )
@@ -112,11 +118,7 @@ def callback_costs(stream: Stream) -> Iterator[Cost]:
 def costs_of(stream: Stream, digest: Digest) -> list[Cost]:
     """Cuts all of a stream's time but the profiler's own into parts."""
     least = _LEAST_SHARE * stream.steady_s
-    costs = [
-        cost
-        for cost in callback_costs(stream)
-        if cost.phase not in ("checkpoint", "profiler") and cost.seconds.sum() >= least
-    ]
+    costs = [cost for cost in callback_costs(stream, least) if cost.phase not in ("checkpoint", "profiler")]
     callbacks = costs.copy()
     for name in (name for name in PHASES if name != "profiler"):
         seconds = stream.paced[:, PHASES.index(name)]

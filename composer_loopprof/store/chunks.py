@@ -22,6 +22,8 @@ from .unpacking import unpack
 LABEL_CALL = np.dtype([("row", "<i4"), ("count", "<u4"), ("seconds", "<f4")])
 # Frames are unpacked together until they fill so much of the file: numpy is slow on a single one.
 BATCH_BYTES = 4 * 10**6
+# Once a block of this size is freed, glibc keeps a batch's memory for the next, and spares its page faults.
+_REUSED_BYTES = 32 * 10**6
 _MAX_KEPT_BYTES = 10**9  # in memory
 _MAX_SPOOLED_BYTES = 4 * 10**9
 _TAIL_BYTES = 16  # a frame ends with its checksum
@@ -96,6 +98,7 @@ class Contents:
                 batch.append(chunk)
                 if end - start >= BATCH_BYTES:
                     full, batch, start = batch, [], end
+                    np.empty(_REUSED_BYTES, np.uint8)
                     self._add(full)
         finally:
             self._add(batch)

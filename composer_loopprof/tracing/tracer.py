@@ -79,7 +79,7 @@ class Tracer:
     def row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
         if isinstance(self._settings.schedule, AutoSchedule):
             self._pacing.observe(row)
-        else:
+        elif isinstance(self._settings.schedule, DefaultSchedule):
             self._budget.observe(row)
 
     def is_saving(self, reason: str) -> bool:

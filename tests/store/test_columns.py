@@ -4,6 +4,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
+import threading
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from msgspec import msgpack
 
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import load
+from composer_loopprof.analysis.sections import timings
 from composer_loopprof.store import chunks, columns, frames, parts, spool
 from composer_loopprof.store.columns import Column, Table
 from composer_loopprof.store.schema import CALL, TABLES, Chunk, pack
@@ -95,16 +97,21 @@ def full_disk(path):
     return SimpleNamespace(total=10**12, free=10**6)
 
 
+def no_thread(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+
 def read_as_if_long(monkeypatch):
     monkeypatch.setattr(chunks, "BATCH_BYTES", 5000)
     monkeypatch.setattr(spool, "MEMORY_BYTES", 1000)
     monkeypatch.setattr(columns, "_PIECE_LENGTH", 50)
+    monkeypatch.setattr(timings, "LONG_STREAM", 100)
     monkeypatch.setattr(parts, "LEAST_PART_BYTES", 1000)
     monkeypatch.setattr(parts, "_cores", lambda: 3)
 
 
 @pytest.mark.parametrize("device", [None, dict])
-@pytest.mark.parametrize("lacking", [None, "a disk", "processes"])
+@pytest.mark.parametrize("lacking", [None, "a disk", "processes", "threads"])
 def test_a_long_record_gives_the_same_results(monkeypatch, device, lacking):
     write_run("run", 2, 1000, plant, device=device, steps_per_epoch=300, traced=range(400, 404))
     short = load("run")
@@ -113,6 +120,8 @@ def test_a_long_record_gives_the_same_results(monkeypatch, device, lacking):
         monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
     elif lacking == "processes":
         monkeypatch.setattr(subprocess, "Popen", refuse)
+    elif lacking == "threads":
+        monkeypatch.setattr(threading.Thread, "start", no_thread)
     long = load("run")
     assert short.to_dict()["findings"] and long.to_dict() == short.to_dict()
     assert long.to_html() == short.to_html()

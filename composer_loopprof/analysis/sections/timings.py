@@ -1,5 +1,10 @@
 """Each stream's times: of its steps, phases, callbacks and markers."""
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
 import numpy as np
 
 from ...phases import PHASES
@@ -10,7 +15,11 @@ from ..stats import stats
 from ..streams import Calls, Stream
 
 LISTED = 10
+# From so many rows on, two series are summed up at a time. More would take too much memory.
+LONG_STREAM = 10**6
 _DATA = PHASES.index("data")
+
+T = TypeVar("T")
 
 
 def add_timings(report: Report, data: RunData) -> None:
@@ -36,23 +45,39 @@ def add_timings(report: Report, data: RunData) -> None:
         report["streams"][stream.name].update(timings)
 
 
+def _each(stream: Stream, function: Callable[[int], T], indexes: Sequence[int]) -> list[T]:
+    if len(stream.rows) >= LONG_STREAM:
+        with suppress(RuntimeError), ThreadPoolExecutor(2) as pool:  # an exiting process gets no threads
+            return list(pool.map(function, indexes))
+    return list(map(function, indexes))
+
+
 def _phases(stream: Stream, steps: np.ndarray) -> dict[str, PhaseRow]:
-    phases: dict[str, PhaseRow] = {}
-    for index, phase in enumerate(PHASES):
-        seconds = stream.phases[:, index]
-        if (total := float(seconds.sum(dtype=np.float64))) or stream.device[1][:, index].any():
-            # A phase that ran only between steps has a total, and no statistics.
-            in_steps = seconds[stream.is_step]
-            row = stats(stream, steps, in_steps if in_steps.any() else in_steps[:0])
-            phases[phase] = {**row, "total_s": total, "share": total / (stream.wall_s or 1)}
-            phases[phase]["between_steps_s"] = float(seconds[~stream.is_step].sum(dtype=np.float64))
-    return phases
+    rows = _each(stream, lambda index: _phase(stream, steps, index), range(len(PHASES)))
+    return {phase: row for phase, row in zip(PHASES, rows, strict=True) if row}
+
+
+def _phase(stream: Stream, steps: np.ndarray, index: int) -> PhaseRow | None:
+    seconds = stream.phases[:, index]
+    total = float(seconds.sum(dtype=np.float64))
+    if not total and not stream.device[1][:, index].any():
+        return None
+    # A phase that ran only between steps has a total, and no statistics.
+    in_steps = seconds[stream.is_step]
+    row = stats(stream, steps, in_steps if in_steps.any() else in_steps[:0])
+    between_s = float(seconds[~stream.is_step].sum(dtype=np.float64))
+    return {**row, "total_s": total, "share": total / (stream.wall_s or 1), "between_steps_s": between_s}
 
 
 def _rows(stream: Stream, kind: str) -> list[CallRow]:
-    nothing = np.zeros(0, int)
+    def row_of(label: int) -> CallRow | None:
+        calls = stream.calls_of(label)
+        return _row(stream, calls) if calls else None
+
+    nothing, labels = np.zeros(0, int), stream.record.labels
     rows = {a: _row(stream, Calls(a, nothing, nothing, nothing)) for a in stream.expected if a.kind == kind}
-    rows.update((calls.label, _row(stream, calls)) for calls in stream.calls(kind))
+    chosen = [index for index, label in enumerate(labels) if label.kind == kind]
+    rows |= {labels[at]: row for at, row in zip(chosen, _each(stream, row_of, chosen), strict=True) if row}
     return sorted(rows.values(), key=lambda row: -row["total_s"])
 
 
