@@ -18,7 +18,7 @@ from ..record.signals import Interrupter
 _GROWTH_AT_STOP = 8
 # No session collects faster, so what grows faster is the job's.
 _MOST_BYTES_PER_S = 300 * 10**6
-_LOOK_EVERY_S = 0.02
+_LOOK_EVERY_S = 0.05
 _PACKAGE = str(Path(__file__).parents[1])
 
 
@@ -79,6 +79,8 @@ class MemoryWatch:
             self._usual = max(self._usual, self._private_bytes())
             return
         possible = _MOST_BYTES_PER_S * (time.monotonic() - self._started)
+        if _GROWTH_AT_STOP * possible <= self._limit:  # most cycles end before a reading could matter
+            return
         collected = min(self._private_bytes() - self._usual, possible)
         if self._usual and _GROWTH_AT_STOP * collected > self._limit:
             self.is_over = True

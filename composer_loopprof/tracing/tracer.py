@@ -9,6 +9,7 @@ from ..faults import Faults
 from ..record import clock
 from ..record.labels import PHASE, SpanLabel
 from ..record.passes import Pass
+from ..record.sampling.thread import patient_samplers
 from ..record.timeline import Row, Span, Timeline
 from ..schedule import (
     ACTIVE,
@@ -302,7 +303,7 @@ class Tracer:
             return
         self._timeline.unwatch(cycle)
         span = self._timeline.enter(PHASE["profiler"])
-        with self._faults.guard("tracing"):
+        with self._faults.guard("tracing"), patient_samplers():
             try:
                 self._stop_memory_watch()
                 if cycle.steps:

@@ -17,9 +17,10 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 
-from composer_loopprof import Profiler
+from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.record.collectors import stacks
 from composer_loopprof.record.sampling import activity
+from composer_loopprof.tracing.torch_session import TorchSession
 
 from .jobs import Rows, compute, train, wait
 
@@ -145,3 +146,23 @@ def test_threads_that_compete_for_the_gil_keep_their_switch_interval(profiler, m
         thread.join()
     assert set(seen[-len(seen) // 4 :]) == {usual}
     assert any("other threads" in sentence for sentence in report["not_checked"])
+
+
+def test_no_sampler_spins_for_the_gil_while_a_trace_is_exported(monkeypatch):
+    usual, export, seen = sys.getswitchinterval(), TorchSession.export, set()
+
+    def slow_export(session, path):
+        time.sleep(0.05)  # for a sample that was under way
+        until = time.monotonic() + 0.3
+        while time.monotonic() < until:
+            seen.add(sys.getswitchinterval())
+        export(session, path)
+
+    monkeypatch.setattr(TorchSession, "export", slow_export)
+    with Profiler(cyclic_schedule(active=1), folder="run") as profiler:
+        for _ in profiler.iterate(range(3)):
+            pass
+        until = time.monotonic() + 10
+        while sys.getswitchinterval() == usual:  # after the cycle, samples are exact again
+            assert time.monotonic() < until
+    assert seen == {usual}

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
@@ -212,9 +213,12 @@ class _SwitchInterval:
     def __init__(self) -> None:
         self._usual_us = round(sys.getswitchinterval() * 1e6)
         self._is_short = {1e-6 * microseconds for microseconds in _SWITCH_INTERVALS_US}.__contains__
+        self.is_left_alone = False
 
     def shortened(self, microseconds: int, seconds: float) -> Iterator[Any]:
         """Gives an iterator that sleeps when it is read, and then gets the GIL at once."""
+        if self.is_left_alone:
+            return deferred(time.sleep, seconds)
         current = sys.getswitchinterval()
         if not self._is_short(current):
             self._usual_us = round(current * 1e6)
@@ -233,6 +237,17 @@ class _SwitchInterval:
 _switch_interval = _SwitchInterval()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_switch_interval.restore)
+
+
+@contextmanager
+def patient_samplers() -> Iterator[None]:
+    """Keeps samplers from spinning for the GIL, in a block whose long calls will not give it up."""
+    try:
+        _switch_interval.is_left_alone = True
+        _switch_interval.restore()
+        yield
+    finally:
+        _switch_interval.is_left_alone = False
 
 
 def _prepare_thread() -> None:
