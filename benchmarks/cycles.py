@@ -14,7 +14,7 @@ from .turns import ratio
 
 SKIP, WAIT, WARMUP, ACTIVE = 2, 1, 1, 4
 LENGTH = WAIT + WARMUP + ACTIVE
-ROUNDS = 9
+ROUNDS = 21
 
 
 class BareTorch(Callback):

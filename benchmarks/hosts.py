@@ -123,7 +123,7 @@ def lightning_step(folder, name, steps=2_000):
     return batches.microseconds
 
 
-def lightning(folder, rounds=9):
+def lightning(folder, rounds=13):
     """What is added here is a tenth of the step, so the jobs take turns."""
     job, bare_steps = functools.partial(lightning_step, folder), []
 
@@ -207,7 +207,7 @@ def plain(folder):
                 return worker.submit(plain_loop, name, folder).result()
             return plain_loop(name, folder)
 
-        cost = measured(measure, ("bare", "data", "attached", "traceml"), rounds=11)
+        cost = measured(measure, ("bare", "data", "attached", "traceml"), rounds=21)
     is_met = cost.paired(lambda one: one["attached"] - one["traceml"]).at_most(0)
     return [
         ("plain loop, one Linear: a step alone", f"{cost['bare']:.0f} us", "", None),

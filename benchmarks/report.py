@@ -5,7 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from .measure import interleaved, show
 from .released import ROOT
@@ -31,10 +34,26 @@ class Command:
         self.peak_gb, self.output = 0.0, ""
 
     def __call__(self):
-        began = time.perf_counter()
-        done = subprocess.run(self._arguments, capture_output=True, text=True, check=True, cwd=self._code)
-        self.output, self.peak_gb = done.stdout, max(self.peak_gb, int(done.stderr.split()[-1]) * 1024 / 1e9)
-        return time.perf_counter() - began
+        began, pipe = time.perf_counter(), subprocess.PIPE
+        with psutil.Popen(self._arguments, stdout=pipe, stderr=pipe, text=True, cwd=self._code) as process:
+            while (printed := self._printed(process)) is None:
+                self._note_memory(process)
+        seconds = time.perf_counter() - began
+        self.output, errors = printed
+        assert process.returncode == 0, errors
+        self.peak_gb = max(self.peak_gb, int(errors.split()[-1]) * 1024 / 1e9)
+        return seconds
+
+    @staticmethod
+    def _printed(process):
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=0.5)
+
+    def _note_memory(self, process):
+        """Counts the processes that read a long record's parts, which the command's own peak leaves out."""
+        with suppress(psutil.Error):
+            together = sum(one.memory_info().rss for one in (process, *process.children()))
+            self.peak_gb = max(self.peak_gb, together / 1e9)
 
 
 def scaling_rows(name, unit, commands, most_gb):
