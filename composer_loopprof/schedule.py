@@ -144,10 +144,10 @@ def auto_schedule(budget: float = 0.01) -> Schedule:
 
     A cycle traces two steps on a GPU, and one elsewhere. The first comes once start-up and compiles are over,
     which is after eight steps at the earliest. Another comes each time that the steps have doubled, if all
-    cycles together then stay within the budget.
+    cycles together then stay within half of the budget. The other half is left for timing and stack samples.
 
     Args:
-        budget: The share of the run that tracing may cost. The first cycle is taken whatever it costs.
+        budget: The share of the run that profiling may cost. The first cycle is taken whatever it costs.
 
     Raises:
         ValueError: If the budget is not above 0 and below 1.

@@ -21,6 +21,9 @@ _NOISE_NS = 250_000_000
 _LONGEST_START_UP = 256
 # The other ranks wait in these steps for the one that is slowest to save its trace.
 _STEPS_AFTER_CYCLE = 2
+# Cycles get this much of the budget. The rest is for timing each step and for stack samples, whose measured
+# cost cannot be used: it differs between ranks, and they would disagree.
+_CYCLES_SHARE = 0.5
 _PROFILER, _CHECKPOINT = PHASE["profiler"].phase, PHASE["checkpoint"].phase
 
 
@@ -69,7 +72,8 @@ class Pacing:
         history, latest = self._streams[stream], max(0.0, self._latest_cycle_ns)
         spent = self._earlier_cycles_ns + latest
         if history.has_trace:
-            is_allowed = spent + latest <= budget * self._run_ns  # the next will cost what the last did
+            # The next will cost what the last did.
+            is_allowed = spent + latest <= _CYCLES_SHARE * budget * self._run_ns
         else:
             is_allowed = _has_started_up(history)
         if is_allowed:

@@ -24,7 +24,7 @@ def auto(budget=0.01):
 
 def test_cycles_are_taken_as_the_budget_allows(clock, warned):
     # A cycle's step costs 40 s more. Two cycles are 1% of 800 steps, and three of 1,200.
-    fit(auto(), 700, epochs=3, each=lambda _: clock.advance(10 + 40 * torch.autograd._profiler_enabled()))
+    fit(auto(0.02), 700, epochs=3, each=lambda _: clock.advance(10 + 40 * torch.autograd._profiler_enabled()))
     steps = traced_steps("run")
     assert steps == [[9], [1025], [2049]] and not warned
 
@@ -51,7 +51,7 @@ def test_a_very_short_job_is_told_why_it_has_no_trace(warned):
     assert len(warned) == 1 and "auto_schedule traces after 8 steps" in warned[0]
 
 
-def test_a_week_stays_within_the_budget_with_few_traces():
+def test_a_week_leaves_half_of_the_budget_and_has_few_traces():
     step_ns, cycle_ns, steps = 2 * 10**9, 20 * 10**9, 7 * 24 * 1800
     schedule, pacing, is_taken, cycles, spent = auto_schedule(), Pacing(), False, [], 0
     for step in range(steps):
@@ -62,13 +62,13 @@ def test_a_week_stays_within_the_budget_with_few_traces():
         extra = cycle_ns // 3 * is_traced
         phases[PHASE["forward"].phase], spent = step_ns + extra, spent + extra
         pacing.observe(Row(0, 0, step, TRACED * is_traced, 0, phases, []))
-        assert len(cycles) < 2 or spent <= 0.01 * (step * step_ns + spent)
-    assert cycles == [8, *(2**power for power in range(11, 19))]
+        assert len(cycles) < 2 or spent <= 0.005 * (step * step_ns + spent)
+    assert cycles == [8, *(2**power for power in range(12, 19))]
 
 
 def rank_whose_tracing_may_be_slow():
     timing.now = clock = Clock()
-    with Profiler(auto_schedule(0.1), folder="run") as profiler:
+    with Profiler(auto_schedule(0.2), folder="run") as profiler:
         for _ in profiler.iterate(range(260)):
             seconds = torch.tensor(10 + 60 * (dist.get_rank() == 1 and torch.autograd._profiler_enabled()))
             dist.all_reduce(seconds, dist.ReduceOp.MAX)  # each waits for the slowest
