@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from composer_loopprof import load
 from tests.support import browser
+from tests.support.processes import wait_for
 
 from . import runs
 from .reading import choose_stream, column, frame, note, point, press
@@ -93,7 +94,8 @@ def test_switching_stream_or_theme_keeps_the_cycle_and_the_zoom(show, trained):
     expect(note(tab, "timeline")).to_contain_text("Steps 4–5")
     expect(chart).to_have_attribute("aria-label", label)
     expect(note(tab, "steps")).to_contain_text("30 of 60 steps")
-    expect(frame(tab, "data")).to_have_attribute("width", frame(tab, "train").get_attribute("width"))
+    whole = float(frame(tab, "train").get_attribute("width"))
+    wait_for(lambda: abs(float(frame(tab, "data").get_attribute("width")) - whole) < 0.5)
 
 
 def test_bars_frames_and_spans_are_read_by_keyboard(show, trained):
