@@ -11,7 +11,7 @@ from ..phases import PHASES
 from ..text import counted, duration
 from ..traces.digest import Digest
 from .patterns import ENOUGH_S, LEAST_MEDIAN_S, LEAST_REPEATED_S, Spikes, spikes_in
-from .quantiles import median, quantile, quantiles
+from .quantiles import median, quantile
 from .streams import Stream
 
 # A smaller part of a stream can give no finding, so its series is not kept.
@@ -76,7 +76,8 @@ class Cost:
     def steady_s(self) -> float:
         """Its time in steps without the rare spikes, or 0 if a busy machine could account for it."""
         usual = self.seconds[self.stream.is_usual]
-        typical, high = quantiles(usual, [0.5 if len(usual) >= 30 else 0.25, 1 - self.rare_share])
+        typical = quantile(usual, 0.5 if len(usual) >= 30 else 0.25)
+        high = quantile(usual, 1 - self.rare_share)
         seconds = self.stream.in_steps_s(np.minimum(self.seconds, high))
         is_large = typical >= LEAST_MEDIAN_S or high >= LEAST_REPEATED_S or seconds >= ENOUGH_S
         return seconds if is_large or self.has_frequent_spikes else 0.0

@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from .quantiles import quantiles
+from .quantiles import quantile
 from .report import Stats
 from .streams import Stream
 
@@ -58,7 +58,7 @@ def _squared_deviations(samples: np.ndarray, mean: float, counts: np.ndarray | N
 
 def _percentiles(samples: np.ndarray, counts: np.ndarray | None) -> list[float]:
     if counts is None:
-        return quantiles(samples, _SHARES)
+        return [quantile(samples, share) for share in _SHARES]
     order = samples.argsort()
     reached = np.cumsum(counts[order])
     return samples[order[np.searchsorted(reached, np.array(_SHARES) * reached[-1])]].tolist()

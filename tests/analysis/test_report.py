@@ -11,7 +11,7 @@ from rich.cells import cell_len
 
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import Profiler, load
-from composer_loopprof.analysis.quantiles import lower_quantile, quantiles
+from composer_loopprof.analysis.quantiles import _STRIDE, LONG_SERIES, lower_quantile, quantile
 from composer_loopprof.analysis.stats import stats
 from composer_loopprof.phases import PHASES
 from composer_loopprof.store import frames
@@ -33,14 +33,24 @@ def test_statistics_agree_with_numpy_and_percentiles_skip_traced_steps():
     assert row["p95_s"] == pytest.approx(np.percentile(seconds[~is_traced], 95))
 
 
-@pytest.mark.parametrize("length", [1, 2, 3, 20, 101, 5000])
-def test_quantiles_agree_with_numpy(length):
-    series, shares = np.random.default_rng(0).random(length).round(2), [0, 0.25, 0.5, 0.5, 0.95, 0.99, 1]
+SERIES = {
+    "noise": lambda noise, at: noise,
+    "many ties": lambda noise, at: noise.round(2),
+    "constant": lambda noise, at: noise * 0 + 3,
+    "growing": lambda noise, at: noise + at,
+    "slow where it is sampled": lambda noise, at: noise + (at % _STRIDE == 0),
+    "quick where it is sampled": lambda noise, at: noise + (at % _STRIDE != 0),
+}
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 20, 101, 5000, 3 * LONG_SERIES])
+@pytest.mark.parametrize("kind", SERIES)
+def test_quantiles_agree_with_numpy(kind, length):
+    series = SERIES[kind](np.random.default_rng(0).random(length), np.arange(length))
     before = series.copy()
-    assert quantiles(series, shares) == pytest.approx(np.quantile(series, shares))
-    assert [lower_quantile(series, one) for one in shares] == list(
-        np.quantile(series, shares, method="lower")
-    )
+    for share in (0, 0.25, 0.5, 0.95, 0.99, 0.999999, 1):
+        assert quantile(series, share) == pytest.approx(np.quantile(series, share), rel=1e-12)
+        assert lower_quantile(series, share) == np.quantile(series, share, method="lower")
     assert (series == before).all()
 
 
