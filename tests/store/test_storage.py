@@ -88,8 +88,9 @@ def test_a_write_that_fails_halfway_tears_no_frame(warned, monkeypatch):
 def test_a_record_that_never_gets_its_end_says_so(warned):
     def fill():
         path = record()
-        path.rename("kept")
-        path.symlink_to("/dev/full")
+        os.link(path, "kept")
+        os.symlink("/dev/full", "full")
+        os.replace("full", path)  # in one go, or the writer may find no file there
 
     fit(Profiler(folder="run", trace_streams=[]), at={1: fill})
     assert len(warned) == 1 and f"Errno {errno.ENOSPC}" in warned[0]
