@@ -1,11 +1,14 @@
-"""Exact quantiles of long series, which order only the values near the one that is sought."""
+"""Exact quantiles of long series.
+
+numpy's own copy and partition the whole series. These order only the values near the one that is sought.
+"""
 
 import math
 
 import numpy as np
 
 LONG_SERIES = 10**5
-_CACHED = 2**18  # so many values fit into a core's cache
+_BLOCK = 2**18  # values compared at a time, so that their masks stay small
 _STRIDE = 251  # a prime, so that the sample does not fall in with what a loop does every so many steps
 
 
@@ -45,8 +48,8 @@ def _likely_bounds(series: np.ndarray, index: int) -> np.ndarray:
 def _between(series: np.ndarray, low: np.number, high: np.number) -> tuple[np.ndarray, int]:
     """Gives the values between two bounds, and the number of lower ones."""
     parts, lower = [], 0
-    for start in range(0, len(series), _CACHED):
-        block = series[start : start + _CACHED]
+    for start in range(0, len(series), _BLOCK):
+        block = series[start : start + _BLOCK]
         is_lower = block < low
         lower += np.count_nonzero(is_lower)
         parts.append(block.compress((block <= high) & ~is_lower))
