@@ -5,6 +5,7 @@ that run one after the other. So each job gets a process, and all its threads an
 the other has its turn. `time.monotonic` stands still too, so what goes by that clock keeps its rate.
 """
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ import psutil
 TURN_S = 0.04
 
 _context = multiprocessing.get_context("forkserver")
+_swapped = itertools.cycle([False, True])
 # In a job's process: its pipe, and the seconds for which it has stood still.
 _pipe = _stopped_s = None
 
@@ -37,7 +39,14 @@ def line_up():
 
 
 def in_turns(first, second):
-    """Returns what two functions return. Each must call `line_up` once, and be timed by `own_time`."""
+    """Returns what two functions return. Each must call `line_up` once, and be timed by `own_time`.
+
+    Every other call lets the second one begin, so that over the rounds neither gains by its place.
+    """
+    return _in_order(second, first)[::-1] if next(_swapped) else _in_order(first, second)
+
+
+def _in_order(first, second):
     _context.set_forkserver_preload(["torch", "composer"])
     jobs = [_Job(first), _Job(second)]
     cores = os.sched_getaffinity(0)

@@ -30,6 +30,11 @@ def run_for(seconds):
     return began, time.perf_counter(), child.pid
 
 
+def name_and_start(name):
+    line_up()
+    return name, time.perf_counter()
+
+
 def fail():
     line_up()
     raise RuntimeError
@@ -40,6 +45,13 @@ def test_the_jobs_own_times_do_not_overlap_and_their_children_are_ended():
     assert max(began) < min(ended)
     assert max(ended) - min(began) > 0.9
     wait_for(lambda: all(map(has_ended, children)))
+
+
+def test_each_job_begins_in_one_of_two_rounds_and_keeps_its_place_in_the_result(monkeypatch):
+    monkeypatch.setattr("benchmarks.turns.TURN_S", 60)  # so that a job ends in its first turn
+    rounds = [dict(in_turns(partial(name_and_start, "a"), partial(name_and_start, "b"))) for _ in range(2)]
+    assert [list(began) for began in rounds] == [["a", "b"], ["a", "b"]]
+    assert {min(began, key=began.get) for began in rounds} == {"a", "b"}
 
 
 def test_a_job_that_fails_is_an_error():
