@@ -5,7 +5,7 @@ Its loops give the steps. What happens in them comes from the actions that it re
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from functools import cache
 from itertools import cycle
 from threading import get_ident
 from typing import Any
@@ -15,7 +15,7 @@ from ..record.passes import Pass
 from ..record.timeline import Span, Timeline
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Names, is_a, is_own
-from .base.patching import argument
+from .base.patching import argument, replace_method
 from .base.workload import Workload
 
 _PACKAGES = ("lightning", "pytorch_lightning")
@@ -30,7 +30,6 @@ _PHASES = {
     "save_checkpoint": "checkpoint",
 }
 _COVERED = ("run_training_epoch", "run_training_batch", "transfer_batch_to_device")
-_NOT_TIMED: Any = nullcontext()
 _STREAMS = {"validate": "val", "sanity_check": "sanity_check", "test": "test", "predict": "predict"}
 
 
@@ -109,7 +108,7 @@ class Lightning(Adapter):
         self.patch(theirs, "start", self._start_action)
         self.patch(theirs, "stop", self._stop_action)
         if type(theirs).__name__ == "PassThroughProfiler":  # its `profile` only calls those two, slowly
-            self.patch(theirs, "profile", self._actions.profile)
+            replace_method(self.stack, theirs, "profile", self._actions.profile)
         self.time(
             trainer.strategy, "backward", PHASE["backward"]
         )  # manual optimization reports no action for it
@@ -133,17 +132,17 @@ class Lightning(Adapter):
 
     def _start_action(self, start: Callable[[str], Any], action_name: str) -> None:
         start(action_name)
-        self._actions[action_name].__enter__()
+        self._actions.profile(action_name).__enter__()
 
     def _stop_action(self, stop: Callable[[str], Any], action_name: str) -> None:
-        self._actions[action_name].__exit__(None, None, None)
+        self._actions.profile(action_name).__exit__(None, None, None)
         stop(action_name)
 
     def _epoch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trainer, loop = self.host, self.host.fit_loop.epoch_loop
         with self.inner_passes(StopIteration):
             with self.guard():
-                self._actions.clear()
+                self._actions.profile.cache_clear()
                 each = trainer.accumulate_grad_batches
                 # global_step counts each optimizer's steps, so it is ours only with one.
                 automatic = trainer.lightning_module.automatic_optimization
@@ -238,8 +237,16 @@ def _count(batches: float, each: int = 1) -> int | None:
     return None if batches == float("inf") else -(-int(batches) // each)
 
 
+class _NotTimed:
+    """A `nullcontext` that runs no Python code. Lightning enters dozens in each step, for empty hooks."""
+
+    __enter__ = __exit__ = "".format  # takes any arguments, and its false result lets an exception pass
+
+
 class _Action:
     """Callbacks of one class report under one name, in their order. None stands for one that is not timed."""
+
+    __slots__ = ("_labels", "_open", "_timeline")
 
     def __init__(self, timeline: Timeline, labels: list[SpanLabel | None]) -> None:
         self._timeline, self._labels = timeline, cycle(labels)
@@ -255,25 +262,24 @@ class _Action:
             self._timeline.leave(span)
 
 
-class _Actions(dict[str, Any]):
+class _Actions:
     """A context manager for each of the names that Lightning reports."""
 
     def __init__(self, adapter: Lightning) -> None:
         self._adapter, self._names = adapter, Names()
+        # Takes the place of Lightning's method, and answers without running Python code.
+        self.profile = cache(self._context)
 
-    def profile(self, original: Any, action_name: str) -> Any:
-        return self[action_name]
-
-    def __missing__(self, action: str) -> Any:
-        adapter, context = self._adapter, _NOT_TIMED
+    def _context(self, action_name: str) -> Any:
+        adapter = self._adapter
+        context: Any = _NotTimed()
         with adapter.faults.guard("timing a Lightning hook"):
-            match = _ACTION.fullmatch(action)
-            kind, owner, hook = match.groups() if match else ("", "", action)
+            match = _ACTION.fullmatch(action_name)
+            kind, owner, hook = match.groups() if match else ("", "", action_name)
             if not match and hook not in (*_PHASES, *_COVERED):  # the user's own
-                context = adapter.profiler.marker(action)
+                context = adapter.profiler.marker(action_name)
             elif any(labels := self._labels(kind, owner, hook)):
                 context = _Action(adapter.timeline, labels)
-        self[action] = context
         return context
 
     def _labels(self, kind: str, owner: str, hook: str) -> list[SpanLabel | None]:

@@ -69,6 +69,32 @@ def test_manual_optimization_and_the_modules_own_hooks(profiler, plant, clock):
     assert calls_and_seconds(callbacks(profiler)["Manual", "on_train_epoch_end"]) == (1, 800)
 
 
+def test_an_action_may_be_named_by_keyword(profiler, clock):
+    job = attached(profiler, limit_val_batches=0)
+
+    class Marks(type(job.module)):
+        def on_train_epoch_end(self):
+            with self.trainer.profiler.profile(action_name="mine"):
+                clock.advance(100)
+
+    job.module.__class__ = Marks
+    job.run()
+    assert calls_and_seconds(markers(profiler)["mine"]) == (1, 100)
+
+
+def test_an_error_passes_through_an_action_that_is_not_timed(profiler):
+    job = attached(profiler)
+
+    class Fails(type(job.module)):
+        def on_train_epoch_end(self):
+            with self.trainer.profiler.profile("run_training_batch"):
+                raise KeyError("mine")
+
+    job.module.__class__ = Fails
+    with pytest.raises(KeyError, match="mine"):
+        job.run()
+
+
 def test_lightnings_own_profiler_goes_on_working(profiler, plant):
     job, theirs = Job(plant(forward=100, callback=200), max_epochs=1), SimpleProfiler()
     job.host.profiler = theirs

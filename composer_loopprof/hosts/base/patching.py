@@ -45,18 +45,25 @@ def patch_method(
 
     A host's private signatures change, so a replacement passes on whatever it gets. See `argument`.
     """
-    _install(stack, owner, name, _Patch(replacement, *arguments, getattr(owner, name)))
+    replace_method(stack, owner, name, replacement, *arguments, getattr(owner, name))
+
+
+def replace_method(
+    stack: ExitStack, owner: Any, name: str, replacement: Callable[..., Any], *arguments: Any
+) -> None:
+    """Is `patch_method` for a replacement that does not need the original."""
+    _install(stack, owner, name, _Patch(replacement, *arguments), getattr(owner, name))
 
 
 def keep_out_of_copies(stack: ExitStack, owner: Any, *cleaners: Callable[[dict[str, Any]], None]) -> None:
     """Makes pickles and copies of the owner leave out our patches, and what the cleaners remove."""
     get_state = getattr(owner, "__getstate__", functools.partial(vars, owner))  # Python 3.10 has no default
-    _install(stack, owner, "__getstate__", _Patch(_clean_state, cleaners, get_state))
+    _install(stack, owner, "__getstate__", _Patch(_clean_state, cleaners, get_state), get_state)
 
 
-def _install(stack: ExitStack, owner: Any, name: str, patch: _Patch) -> None:
+def _install(stack: ExitStack, owner: Any, name: str, patch: _Patch, original: Any) -> None:
     attributes = vars(owner)
-    functools.update_wrapper(patch, patch.args[-1], updated=())  # a script may inspect the method
+    functools.update_wrapper(patch, original, updated=())  # a script may inspect the method
     patch.owner, patch.name, patch.before = owner, name, attributes.get(name, _ABSENT)
     attributes[name] = patch
 
