@@ -1,6 +1,7 @@
 """How many samples and tokens a batch holds, and how much padding. Nothing here waits for a device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,9 @@ from . import clock
 _MOST_PARTS = 100
 # Counting a mask on a GPU launches a few kernels, so it is not done for every short step.
 _DEVICE_COUNT_EVERY_NS = 100_000_000
+_ARRAYS, _SEQUENCES = (torch.Tensor, np.ndarray), (list, tuple)
+# Cached, because a check against an abstract class would run Python code in every step.
+_is_mapping: Callable[[type], bool] = lru_cache(100)(lambda kind: issubclass(kind, Mapping))
 
 Quantities = dict[str, float]
 
@@ -29,8 +33,8 @@ class BatchSizes:
 
     def of(self, batch: Any) -> Quantities:
         try:
-            named = batch[0] if type(batch) in (list, tuple) and batch else batch
-            if isinstance(named, Mapping) and "input_ids" in named:
+            named = batch[0] if type(batch) in _SEQUENCES and batch else batch
+            if _is_mapping(type(named)) and "input_ids" in named:
                 return self._of_text(named["input_ids"], named.get("attention_mask"))
             samples = samples_in(batch)
             return {"samples": samples} if samples else {}
@@ -84,10 +88,9 @@ class DeviceMasks:
 
 def samples_in(batch: Any) -> int | None:
     """Returns the first dimension of the batch's arrays; None if it has none, or if they disagree."""
-    if isinstance(batch, Mapping):
+    if _is_mapping(type(batch)):
         batch = batch.values()
-    elif not isinstance(batch, list | tuple):
-        batch = [batch]
-    parts = islice(batch, _MOST_PARTS)
-    sizes = {part.shape[0] for part in parts if isinstance(part, torch.Tensor | np.ndarray) and part.ndim}
+    elif not isinstance(batch, _SEQUENCES):
+        return batch.shape[0] if isinstance(batch, _ARRAYS) and batch.ndim else None
+    sizes = {part.shape[0] for part in islice(batch, _MOST_PARTS) if isinstance(part, _ARRAYS) and part.ndim}
     return sizes.pop() if len(sizes) == 1 else None

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..phases import PHASES
-from ..schedule import SKIP, AutoSchedule, ProfilerAction, TorchSchedule
+from ..schedule import SKIP, AutoSchedule, CyclicSchedule, ProfilerAction, TorchSchedule
 from ..text import counted, duration, printable
 from .labels import SpanLabel
 from .timeline import Row, Span, Timeline, no_time
@@ -72,6 +72,9 @@ class Pass:
 
     def ask(self, schedule: Any) -> Any:
         """Returns the schedule's action for the next step."""
+        if type(schedule) is CyclicSchedule and self.host_state is None:
+            # Most steps are skipped, and need no state to be built.
+            return SKIP if schedule.action_at(self.steps) is SKIP else schedule(self)
         if isinstance(schedule, (TorchSchedule, AutoSchedule)):
             return schedule.action_at(self.steps_before + self.steps)
         return schedule(self.state)

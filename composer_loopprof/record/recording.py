@@ -19,6 +19,7 @@ from .writer import RecordWriter
 
 # Less than this between two steps is carried over into a later row, to keep the record small.
 _LEAST_GAP_NS = 1_000_000
+_NUMBERS = (int, float)  # reading a tensor would wait for its device
 
 
 class Recording:
@@ -141,9 +142,9 @@ class Recording:
         if pass_.step is None:
             return
         sizes, counted = self._batch_sizes[pass_.name].of(batch), pass_.quantities
-        if isinstance(samples, int | float) and samples:  # a tensor would sync
+        if isinstance(samples, _NUMBERS) and samples:
             sizes["samples"] = samples
-        if isinstance(tokens, int | float) and tokens and "padding" not in sizes:  # hosts count padding too
+        if isinstance(tokens, _NUMBERS) and tokens and "padding" not in sizes:  # hosts count padding too
             sizes["tokens"] = tokens
         for name, amount in sizes.items():
             counted[name] = counted.get(name, 0) + amount
@@ -164,17 +165,16 @@ class Recording:
         self.timeline.leave_scope(span, pass_.gap)
         if is_complete and has_batch:
             pass_.steps += 1
-            for name, amount in (pass_.quantities | pass_.stated_quantities).items():
-                pass_.total_quantities[name] = pass_.total_quantities.get(name, 0) + amount
         else:
             row.flags = BETWEEN_STEPS
             if not has_batch and pass_.steps > 0:
                 row.step -= 1  # the time after a step has that step's number
         pass_.gap.step, pass_.gap.start = row.step, span.end
-        self._write(pass_, row, row.phases)
+        position = self._write(pass_, row, row.phases)
+        if pass_.quantities or pass_.stated_quantities:
+            self._write_quantities(pass_, row, position)
         if self._slowdown and not row.flags and not self.time_row_on_device:
             self.watch_for_slowdown(pass_.name, sum(row.phases))
-        pass_.quantities, pass_.stated_quantities = {}, {}
         if pass_.action is not SKIP:
             if is_complete or not has_batch:
                 self.tracer.step_ended(pass_, is_cancelled=not has_batch)
@@ -248,7 +248,8 @@ class Recording:
         gap.phases[:], gap.spans, gap.overflow = no_time(), [], None  # open spans hold this very list
         self._write(pass_, copy, gap.phases)
 
-    def _write(self, pass_: Pass, row: Row, phase_totals: list[int]) -> None:
+    def _write(self, pass_: Pass, row: Row, phase_totals: list[int]) -> int:
+        """Hands a row to its watchers and to the record, and returns its position there."""
         pass_.totals = list(map(add, pass_.totals, row.phases))
         position = self._writer.next_position
         for watcher in self.row_watchers:
@@ -256,5 +257,12 @@ class Recording:
         self._writer.add_row(row)
         if self.time_row_on_device:
             self.time_row_on_device(pass_, row, phase_totals, position)
+        return position
+
+    def _write_quantities(self, pass_: Pass, row: Row, position: int) -> None:
+        quantities = pass_.quantities | pass_.stated_quantities
+        pass_.quantities, pass_.stated_quantities = {}, {}
         if not row.flags & BETWEEN_STEPS:
-            self._writer.add_quantities(position, pass_.quantities | pass_.stated_quantities)
+            self._writer.add_quantities(position, quantities)
+            for name, amount in quantities.items():
+                pass_.total_quantities[name] = pass_.total_quantities.get(name, 0) + amount
