@@ -1,5 +1,6 @@
 """What traced cycles cost the loop, against bare torch.profiler with the same flags."""
 
+import gc
 import tempfile
 from functools import partial
 
@@ -8,13 +9,13 @@ from composer import Callback
 
 from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule
 
-from .jobs import no_profiler, step_seconds, transformer_job, warm_up
+from .jobs import StepEnds, fit, no_profiler, step_seconds, transformer_job, warm_up
 from .measure import Estimate, interleaved, show
-from .turns import ratio
+from .turns import line_up, ratio
 
 SKIP, WAIT, WARMUP, ACTIVE = 2, 1, 1, 4
 LENGTH = WAIT + WARMUP + ACTIVE
-ROUNDS = 21
+ROUNDS, LONG_ROUNDS = 21, 8
 
 
 class BareTorch(Callback):
@@ -34,6 +35,17 @@ class BareTorch(Callback):
             self.session.prepare_trace()
         elif done > 0 and done % LENGTH == WAIT + WARMUP:
             self.session.start_trace()
+
+
+class LineUp(Callback):
+    """Begins the turns after some steps."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def batch_end(self, state, logger):
+        if state.timestamp.batch == self.steps:
+            line_up()
 
 
 def loop_seconds(cycles, make_profiler, *callbacks):
@@ -60,10 +72,13 @@ def ours(has_handler):
     return sum(loop_seconds(3, partial(profiler, 3, has_handler)))
 
 
-def thirtieth_over_first():
-    steps = loop_seconds(30, partial(profiler, 30, True))[WAIT:]
-    cycles = [sum(steps[at : at + LENGTH]) for at in range(0, 30 * LENGTH, LENGTH)]
-    return cycles[-1] / cycles[0]
+def last_cycle(cycles):
+    """Times a job's last cycle. Only that one runs in turns, so that it can be paired with another job's."""
+    make_profiler, ends = partial(profiler, cycles, True), StepEnds()
+    steps = SKIP + cycles * LENGTH + 1
+    warm_up(transformer_job(SKIP + LENGTH), make_profiler)
+    fit(transformer_job(steps), make_profiler, LineUp(steps - LENGTH), ends, before=gc.collect)
+    return ends.times[-1] - ends.times[-1 - LENGTH]
 
 
 def main():
@@ -79,7 +94,7 @@ def main():
     for name in ("ours", "ours with `JSONTraceHandler`"):
         added = times.paired(lambda one, name=name: (one[name] - one["none"]) / (1 - one["none"]))
         rows.append((f"added by {name}, against that", f"{added:.2f|x}", "1.2x", added.at_most(1.2)))
-    growth = Estimate.of([thirtieth_over_first() for _ in range(3)])
+    growth = Estimate.of([ratio(partial(last_cycle, 30), partial(last_cycle, 1)) for _ in range(LONG_ROUNDS)])
     show([*rows, ("the 30th cycle against the first", f"{growth:.2f|x}", "1.2x", growth.at_most(1.2))])
 
 
