@@ -15,7 +15,7 @@ import torch
 from msgspec import msgpack
 from torch.utils.data import DataLoader
 
-from composer_loopprof import Profiler, load
+from composer_loopprof import Profiler, ProfilerAction, load
 from composer_loopprof.record.collectors import stacks
 from composer_loopprof.record.sampling.thread import interval_s
 from composer_loopprof.store import frames
@@ -193,6 +193,20 @@ def test_a_week_has_few_samples():
     while age < 7 * 24 * 3600:
         age, count = age + interval_s(age), count + 1
     assert count < 20_000
+
+
+def test_the_time_spent_on_a_trace_does_not_age_the_run(clock):
+    def second_step(state):
+        return ProfilerAction.ACTIVE_AND_SAVE if state.timestamp.batch == 1 else ProfilerAction.SKIP
+
+    profiler = Profiler(second_step, folder="run", quiet=True)
+    began = []
+    for _ in profiler.iterate(range(4)):
+        recorder = profiler._recorder
+        # A cycle reads these as it starts and as it ends.
+        recorder.recording.tracer.read_counters = lambda: clock.advance(500) or {}
+        began.append(recorder.collector(stacks.StackSampler)._thread.began)
+    assert round(began[-1] - began[0], -2) == 1000
 
 
 def test_ever_new_stacks_are_cut_down_to_their_line(profiler, monkeypatch):

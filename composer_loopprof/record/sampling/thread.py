@@ -58,7 +58,7 @@ class SamplingThread:
     """Samples the thread that creates it.
 
     Args:
-        began: When the run began, by `time.monotonic()`.
+        began: When the run began, by `time.monotonic()`. It may be moved while the thread runs.
         on_error: Is given the exception that ended the sampling.
         at_the_moment: Gives an iterator that is read together with the stack. It must run no Python code.
         afterwards: Is given each complete sample. It holds the GIL, so it must be quick.
@@ -76,7 +76,7 @@ class SamplingThread:
         patience: "Patience | None" = None,
     ) -> None:
         self._on_error, self._at_the_moment, self._afterwards = on_error, at_the_moment, afterwards
-        self._began, self._thinning, self._patience = began, thinning, patience or Patience()
+        self.began, self._thinning, self._patience = began, thinning, patience or Patience()
         self._target, self._activity = threading.get_ident(), Activity()
         self._other_threads = OtherThreads()
         self._random = random.Random()  # the job's own generator must not move
@@ -103,7 +103,7 @@ class SamplingThread:
             _switch_interval.restore()
 
     def _interval_s(self, moment: float) -> float:
-        return interval_s(moment - self._began) * self._thinning
+        return interval_s(moment - self.began) * self._thinning
 
     def _sample_until_stopped(self) -> None:
         # Anywhere in the first interval, so that a call shorter than that gets its share.
