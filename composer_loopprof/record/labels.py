@@ -26,7 +26,7 @@ class SpanLabel(Struct, gc=False, eq=False):
 
 
 PHASE = {name: SpanLabel(index, "phase", name, "", index) for index, name in enumerate(PHASES)}
-OTHER = PHASE["other"].phase
+OTHER, PROFILER = PHASE["other"].phase, PHASE["profiler"].phase
 STEP = SpanLabel(len(PHASES), "step", "step", "", OTHER)
 GARBAGE_COLLECTION = SpanLabel(len(PHASES) + 1, "gc", "garbage collection", "", OTHER, has_row=True)
 

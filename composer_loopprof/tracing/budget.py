@@ -3,13 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ..record.labels import PHASE
+from ..record.labels import PROFILER
 from ..record.timeline import Row
 from ..store.schema import BETWEEN_STEPS, COMPILED, TRACED
 
 FREE_CYCLES = 10
 SHARE = 0.01
-_PROFILER = PHASE["profiler"].phase
 
 
 @dataclass
@@ -27,7 +26,7 @@ class Budget:
     def observe(self, row: Row) -> None:
         length = sum(row.phases)
         self._run_ns += length
-        self._saving_ns += row.phases[_PROFILER]
+        self._saving_ns += row.phases[PROFILER]
         if not row.flags & (BETWEEN_STEPS | COMPILED):
             steps = self._steps[row.stream, bool(row.flags & TRACED)]
             steps.count += 1

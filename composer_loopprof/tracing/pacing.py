@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from statistics import median
 
-from ..record.labels import PHASE
+from ..record.labels import PHASE, PROFILER
 from ..record.timeline import Row
 from ..store.schema import BETWEEN_STEPS, COMPILED, TRACED
 
@@ -24,7 +24,7 @@ _STEPS_AFTER_CYCLE = 2
 # Cycles get this much of the budget. The rest is for timing each step and for stack samples, whose measured
 # cost cannot be used: it differs between ranks, and they would disagree.
 _CYCLES_SHARE = 0.5
-_PROFILER, _CHECKPOINT = PHASE["profiler"].phase, PHASE["checkpoint"].phase
+_CHECKPOINT = PHASE["checkpoint"].phase
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Pacing:
         if history.steps:  # up to the end of the first step, ranks still differ by when they started
             self._run_ns += length
         if row.flags & BETWEEN_STEPS:
-            self._latest_cycle_ns += row.phases[_PROFILER]
+            self._latest_cycle_ns += row.phases[PROFILER]
             return
         history.steps += 1
         is_in_cycle = bool(row.flags & TRACED or history.steps_in_wake)

@@ -45,14 +45,13 @@ def patch_method(
 
     A host's private signatures change, so a replacement passes on whatever it gets. See `argument`.
     """
-    replace_method(stack, owner, name, replacement, *arguments, getattr(owner, name))
+    original = getattr(owner, name)
+    _install(stack, owner, name, _Patch(replacement, *arguments, original), original)
 
 
-def replace_method(
-    stack: ExitStack, owner: Any, name: str, replacement: Callable[..., Any], *arguments: Any
-) -> None:
-    """Is `patch_method` for a replacement that does not need the original."""
-    _install(stack, owner, name, _Patch(replacement, *arguments), getattr(owner, name))
+def replace_method(stack: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Until the stack closes, `owner.name(...)` calls `replacement(...)`, which does not get the original."""
+    _install(stack, owner, name, _Patch(replacement), getattr(owner, name))
 
 
 def keep_out_of_copies(stack: ExitStack, owner: Any, *cleaners: Callable[[dict[str, Any]], None]) -> None:

@@ -12,7 +12,7 @@ from msgspec import msgpack
 from ...background import BackgroundThread
 from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, INEXACT_SAMPLES, WAITING, Frame, Source, Stack
 from .. import clock
-from ..labels import PHASE, STEP
+from ..labels import PROFILER, STEP
 from ..recording import Recording
 from ..sampling.frames import StackReader, source_of
 from ..sampling.thread import Patience, Sample, SamplingThread, deferred
@@ -26,7 +26,6 @@ MOST_WHOLE_STACKS, MOST_STACKS = 3_000, 6_000
 _MOST_UNWRITTEN = 10_000
 _NOTABLY_INEXACT = 20
 _SOURCE_PATIENCE_S = 1.0
-_PROFILER = PHASE["profiler"].phase
 _ACTIVITIES = {False: COMPUTING, True: WAITING, None: ACTIVITY_UNKNOWN}
 _row_and_label = attrgetter("row.phases", "top.label.id")
 
@@ -91,8 +90,8 @@ class StackSampler(Collector):
 
     def _row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
         # Saving a trace can take seconds, which would use up the high rate of a short run.
-        if row.phases[_PROFILER] and self._thread:
-            self._thread.began = self._began = self._began + row.phases[_PROFILER] / 1e9
+        if row.phases[PROFILER] and self._thread:
+            self._thread.began = self._began = self._began + row.phases[PROFILER] / 1e9
         # Earlier ones are left for the step around this row.
         while self._in_open_rows and self._in_open_rows[-1].place[0][0] is phase_totals:
             self._unwritten.append((position, self._in_open_rows.pop()))
