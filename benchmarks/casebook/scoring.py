@@ -4,9 +4,8 @@ import argparse
 import os
 from dataclasses import dataclass
 from itertools import chain
-from statistics import median
 
-from ..measure import show
+from ..measure import Estimate, show
 from .runner import profiled, py_spy_lines
 
 LEAST_NAMED, MOST_ERROR = 0.9, 0.15
@@ -79,8 +78,9 @@ def verdicts(name, results, options):
         yield f"{name}: py-spy's largest line is right", f"{spied} of {len(results)}", "", None
     yield f"{name}: twins with that finding", twins, "0", not twins
     if errors:
-        error = f"{median(errors):.0%} over {len(errors)} predictions"
-        yield f"{name}: median error of the step", error, "15%", median(errors) <= MOST_ERROR
+        error = Estimate.of(errors)
+        result = f"{error:.0%} over {len(errors)} predictions"
+        yield f"{name}: median error of the step", result, "15%", error.at_most(MOST_ERROR)
 
 
 def main(description, books, healthy, **defaults):

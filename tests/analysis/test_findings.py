@@ -57,6 +57,12 @@ def test_one_cause_gives_one_finding(plant, kind, subject, seconds):
     assert finding["rank"] is None and finding["evidence"] and finding["advice"]
 
 
+def test_growth_that_is_steepest_at_first_counts_from_the_first_steps():
+    growth = 0.08 * (np.arange(200) / 200) ** 0.7
+    (finding,) = findings_of(add("Callback0", growth))
+    assert finding["kind"] == "slowdown" and finding["seconds"] == pytest.approx(growth.sum(), rel=0.07)
+
+
 def test_memory_that_the_first_two_cycles_keep_is_no_leak():
     plant = together(add("rss_gb", 0.3, slice(300, None)), add("rss_gb", 0.3, slice(600, None)))
     assert findings_of(plant, steps=1000, traced=[300, 600]) == []

@@ -22,6 +22,7 @@ GROWTH = 0.3
 LEAST_STEPS = 15
 LEAST_TREND = 3.5
 LEAST_PASSES = 4
+_FIRST_STEPS = 5
 
 PAUSES_ADVICE = (
     "Look for a metric that is never reset, or a list of outputs or a history that is gone through whole "
@@ -113,6 +114,9 @@ def _growth(cost: Cost) -> tuple[float, float, float]:
     stream = cost.stream
     numbers = np.flatnonzero(stream.is_usual[stream.is_step])
     first = _level_at_start(numbers, cost.usual, 5, 0.25)
+    if cost.phase != "data":  # whose first batches may be prefetched
+        # Start-up and tracing only add, so the level was no higher than in these.
+        first = min(first, float(np.median(cost.seconds[stream.is_step][:_FIRST_STEPS])))
     parts = min(len(numbers) // 3, 50)
     places, levels = levels_of(numbers, parts, 0.5), levels_of(cost.usual, parts, 0.5)
     curve = np.interp(np.arange(stream.step_count), [0, *places], [first, *levels])
