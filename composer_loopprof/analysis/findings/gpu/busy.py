@@ -8,6 +8,7 @@ from ....traces.gpu import GpuDetail
 from ...collectives import collective_rows
 from ..base import LEAST_SHARE, Context, Finding
 from ..merging import OTHER_RANKS
+from .lines import with_line
 from .traced import Traced, described, traced_gpus
 
 COMMUNICATION_SHARE = 0.1
@@ -43,16 +44,17 @@ def slow_copies(context: Context) -> Iterator[Finding]:
             f" They move {megabytes:,.1f} MB{' a step' if traced.digest.steps else ''} at "
             f"{detail.copied_bytes / 1e9 / detail.copying_s:.1f} GB/s."
         )
-        yield traced.finding(
+        finding = traced.finding(
             "slow_copies",
             "Copies hold up the GPU",
             detail.exposed_copying_s,
             evidence,
-            _copy_advice(traced, kind, direction) + traced.how_to_see_the_line(source),
+            _copy_advice(traced, kind, direction),
             subject=source.name,
             source=source,
             remarks=remarks if detail.copied_bytes else "",
         )
+        yield with_line(finding, traced, source)
 
 
 def _copy_advice(traced: Traced, kind: str, direction: str) -> str:

@@ -6,6 +6,7 @@ from ....store.schema import COUNTERS
 from ....text import duration
 from ....traces.callers import Source
 from ..base import LEAST_SHARE, Context, Finding
+from .lines import with_line
 from .traced import Traced, described, traced_gpus
 
 IDLE_SHARE = 0.3
@@ -58,16 +59,17 @@ def host_sync(context: Context) -> Iterator[Finding]:
             f"{traced.amount(lost_s)}"
         )
         others = [described(other) for other in sources[1:3] if other.seconds > source.seconds / 10]
-        yield traced.finding(
+        finding = traced.finding(
             "host_sync",
             "The host waits for the GPU, which then waits for the host",
             lost_s,
             evidence,
-            _sync_advice(traced, source) + traced.how_to_see_the_line(source),
+            _sync_advice(traced, source),
             subject=source.name,
             source=source,
             remarks=f" That includes the waits at {' and at '.join(others)}." if others else "",
         )
+        yield with_line(finding, traced, source)
 
 
 def _sync_advice(traced: Traced, source: Source) -> str:
@@ -93,9 +95,10 @@ def gpu_idle(context: Context) -> Iterator[Finding]:
         remarks, advice = _explained(traced, cause, source)
         if not traced.stream:
             remarks += " Tracing itself slows the host."
-        yield traced.finding(
+        finding = traced.finding(
             "gpu_idle", "The GPU is idle", idle_s, evidence, advice, source=source, remarks=remarks
         )
+        yield with_line(finding, traced, source) if cause == "host_code" else finding
 
 
 def _main_cause(traced: Traced) -> tuple[str, Source | None]:
@@ -128,7 +131,7 @@ def _explained(traced: Traced, cause: str, source: Source | None) -> tuple[str, 
             f" For {time} the host launches nothing, and is busy with "
             f"{described(source) if source else 'other things'}.",
             "Move that work to the loader's workers, a background thread or the GPU, or do it less often. "
-            f"Faster kernels will not help.{traced.how_to_see_the_line(source)}",
+            "Faster kernels will not help.",
         )
     if source:
         return (

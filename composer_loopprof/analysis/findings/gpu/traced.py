@@ -47,21 +47,21 @@ class Traced:
             # A GPU that waits for a straggler is busy, in a collective.
             return self.whole_s - self.working_s - self.claimed_s("input_bound") - self.claimed_s("host_sync")
         left_s = stream.in_steps_s(stream.without_profiler) - self.context.explained_s(stream)
-        return min(self.whole_s, left_s / self._scale) - self.working_s
+        return min(self.whole_s, left_s / self.scale) - self.working_s
 
     @property
-    def _scale(self) -> float:
+    def scale(self) -> float:
         """From the traced steps to all."""
         return self.stream.step_count / self.digest.steps if self.stream else 1.0
 
     def claimed_s(self, kind: str) -> float:
         """What earlier findings of a kind have claimed, in as many steps as were traced."""
         found = (one for one in self.context.found if (one.stream, one.kind) == (self.stream, kind))
-        return sum(finding.seconds for finding in found) / self._scale
+        return sum(finding.seconds for finding in found) / self.scale
 
     def matters(self, seconds: float, share: float) -> bool:
         is_large = seconds > 0 and seconds >= share * self.whole_s
-        return is_large and (not self.stream or self.context.matters(seconds * self._scale))
+        return is_large and (not self.stream or self.context.matters(seconds * self.scale))
 
     def amount(self, seconds: float) -> str:
         """Words seconds of the traced steps for the evidence."""
@@ -94,19 +94,13 @@ class Traced:
             title,
             self.stream,
             subject,
-            seconds * self._scale,
+            seconds * self.scale,
             evidence,
             advice,
             remarks,
             where=where_of(source) if source else None,
             module=source.module or None if source else None,
         )
-
-    def how_to_see_the_line(self, source: Source | None) -> str:
-        if not source or source.frame:
-            return ""
-        setting = "torch_prof_with_stack=True" if self.stream else "with_stack=True in torch.profiler"
-        return f" To see the line, set {setting}."
 
 
 def traced_gpus(context: Context) -> Iterator[Traced]:
