@@ -29,7 +29,7 @@ test-gpu: export CUDA_VISIBLE_DEVICES ?= 0
 test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.dev)
 	$(GPU_PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device')"
 	@status=0; $(GPU_PYTHON) -m pytest -m gpu -rs tests/gpu tests/record/test_batches.py || status=1; \
-		for name in cost casebook; do $(GPU_PYTHON) -m benchmarks.gpu.$$name || status=1; done; exit $$status
+		for name in cost whole_job casebook; do $(GPU_PYTHON) -m benchmarks.gpu.$$name || status=1; done; exit $$status
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Healthy training on a GPU: ResNet-50 and GPT-2, their data, and a loop for each host."""
 
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -75,10 +76,13 @@ def text_loss(model, batch):
 
 
 def fit_plain(profiler, model, batches, loss_of, before_update=None, after_step=None, is_mixed=True):
-    """Trains in a loop that never waits for the GPU of its own accord."""
+    """Trains in a loop that never waits for the GPU of its own accord. `profiler` may be None."""
     optimizer = adamw(model)
-    with profiler.attach(model, optimizer=optimizer), profiler:
-        for number, batch in enumerate(profiler.iterate(batches)):
+    with (
+        profiler.attach(model, optimizer=optimizer) if profiler else nullcontext(),
+        profiler or nullcontext(),
+    ):
+        for number, batch in enumerate(profiler.iterate(batches) if profiler else batches):
             with torch.autocast("cuda", torch.bfloat16, enabled=is_mixed):
                 loss = loss_of(model, batch)
             loss.backward()
