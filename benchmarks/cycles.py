@@ -15,7 +15,7 @@ from .turns import line_up, ratio
 
 SKIP, WAIT, WARMUP, ACTIVE = 2, 1, 1, 4
 LENGTH = WAIT + WARMUP + ACTIVE
-ROUNDS, LONG_ROUNDS = 21, 8
+ROUNDS, LONG_ROUNDS = 30, 8
 
 
 class BareTorch(Callback):

@@ -11,7 +11,7 @@ from .released import COMMIT, released_code
 from .report import Command, plant_two_findings
 from .simulated import write_run
 
-STEPS, TRACE_BYTES, ROUNDS = 10_000_000, 10**9, 3
+STEPS, TRACE_BYTES, ROUNDS = 10_000_000, 10**9, 8
 
 
 def write_large_trace(folder):

@@ -8,7 +8,7 @@ from .measure import interleaved, show
 from .released import COMMIT, ROOT, released_code
 from .turns import ratio
 
-ROUNDS = 9
+ROUNDS = 16
 # What two runs of the same code differ by.
 NOISE = 1.05
 
