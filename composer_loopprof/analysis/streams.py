@@ -274,10 +274,11 @@ class Stream:
     @cached_property
     def steady_s(self) -> float:
         """What the stream would have taken without start-up and without the profiler."""
-        if not self.step_count:
-            return 0.0
-        own = self.without_profiler
-        return self.in_steps_s(own) + float(own[~self.is_step & ~self.is_start_up].sum())
+        return self.steady_part_s(self.without_profiler) if self.step_count else 0.0
+
+    def steady_part_s(self, seconds: np.ndarray) -> float:
+        """Sums `seconds` over all rows, without what start-up and tracing added."""
+        return self.in_steps_s(seconds) + float(seconds[~self.is_step & ~self.is_start_up].sum())
 
     @property
     def without_profiler(self) -> np.ndarray:

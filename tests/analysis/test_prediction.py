@@ -26,3 +26,9 @@ def test_rare_costs_are_spread_over_the_steps():
 def test_a_finding_without_a_cost_predicts_nothing():
     (growth,) = findings_of(add("rss_gb", [step / 100 for step in range(200)]))
     assert growth["expected_step_s"] is None and "expect" not in growth["advice"]
+
+
+def test_a_slow_start_does_not_count_once_the_stalls_are_gone():
+    start_up, stalls = add("forward", 0.4, steps=slice(3)), add("other", 4, steps=slice(9, None, 10))
+    (found,) = findings_of(together(start_up, stalls), steps=60)
+    assert found["expected_step_s"] == approx(0.05, rel=0.03)

@@ -20,7 +20,7 @@ def with_prediction(finding: Finding, context: Context) -> Finding:
     if not finding.shortens_steps or not 0 < finding.seconds < stream.steady_s:
         return finding
     step_s = stream.steady_s / stream.step_count
-    hoped_s = step_s - finding.seconds / stream.step_count
+    hoped_s = _left_s(finding, stream) / stream.step_count
     limits = {"the GPU's own work": _gpu_s(stream, context)}
     if finding.kind != "cpu_starved" and not (finding.cost and finding.cost.phase == "data"):
         limits["the loader"] = _loader_s(stream, step_s, context)
@@ -28,6 +28,19 @@ def with_prediction(finding: Finding, context: Context) -> Finding:
     expected_s = min(step_s, max(hoped_s, limits[limit]))
     is_limited = expected_s > (1 + _NOTABLE) * hoped_s
     return replace(finding, prediction=Prediction(step_s, expected_s, limit if is_limited else None))
+
+
+def _left_s(finding: Finding, stream: Stream) -> float:
+    """Gives what `steady_s` would be without the finding's seconds.
+
+    There, start-up and traced steps count no more than the mean step. A fix lowers that mean, and so
+    their part too.
+    """
+    left_s = stream.steady_s - finding.seconds
+    if not (cost := finding.cost):
+        return left_s
+    rest = stream.without_profiler - cost.seconds
+    return min(left_s, stream.steady_part_s(rest) + cost.total_s - min(finding.seconds, cost.total_s))
 
 
 def _gpu_s(stream: Stream, context: Context) -> float:

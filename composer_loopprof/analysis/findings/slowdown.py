@@ -69,8 +69,9 @@ def growing_pauses(context: Context) -> Iterator[Finding]:
         )
         if not is_steady or levels[-1] < max(2 * levels[0], levels[0] + LEAST_REPEATED_S):
             continue
-        first = min(pauses[0], _level_at_start(np.arange(len(pauses)), pauses, LEAST_PASSES, 0.5))
-        if context.matters(seconds := (pauses - first).clip(0).sum()):
+        later = pauses[1:]  # the first also imports and warms up
+        first = min(pauses[0], _level_at_start(1 + np.arange(len(later)), later, LEAST_PASSES - 1, 0.5))
+        if context.matters(seconds := (later - first).clip(0).sum()):
             evidence = (
                 f"In {stream.name}, {cost.label} takes longer after each pass: {duration(first)} "
                 f"at first, and {duration(levels[-1])} after {counted(len(pauses), 'pass')}"
