@@ -77,6 +77,14 @@ def test_work_between_epochs_is_found_with_its_marker(profiler):
     ]
 
 
+def test_growing_pauses_are_counted_from_their_level_without_the_first_ones_warm_up(clock):
+    profiler = Profiler(folder="run", trace_streams=[], sample_stacks=False)
+    pauses = iter([30, *range(20, 130, 10)])  # the first would take 10
+    report = train(profiler, BATCHES, epochs=12, between=lambda: clock.advance(next(pauses)))
+    [found] = of_kind(report, "slowdown")
+    assert found["seconds"] == pytest.approx(sum(range(10, 120, 10)), rel=0.02)
+
+
 @pytest.mark.parametrize("is_sampled", [True, False])
 def test_time_that_no_sample_saw_names_its_marker_and_no_line(often, clock, is_sampled):
     profiler = Profiler(folder="run", trace_streams=[], sample_stacks=is_sampled)
