@@ -6,13 +6,11 @@ Its loops give the steps. What happens in them comes from the actions that it re
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from itertools import cycle
-from threading import get_ident
 from typing import Any
 
 from ..record.labels import PHASE, SpanLabel
 from ..record.passes import Pass
-from ..record.timeline import Span, Timeline
+from ..record.timeline import Block
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Names, is_a, is_own
 from .base.patching import argument, replace_method
@@ -243,25 +241,6 @@ class _NotTimed:
     __enter__ = __exit__ = "".format  # takes any arguments, and its false result lets an exception pass
 
 
-class _Action:
-    """Callbacks of one class report under one name, in their order. None stands for one that is not timed."""
-
-    __slots__ = ("_labels", "_open", "_timeline")
-
-    def __init__(self, timeline: Timeline, labels: list[SpanLabel | None]) -> None:
-        self._timeline, self._labels = timeline, cycle(labels)
-        self._open: list[Span | None] = []
-
-    def __enter__(self) -> None:
-        if self._timeline.thread == get_ident():
-            label = next(self._labels)
-            self._open.append(None if label is None else self._timeline.enter(label))
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._timeline.thread == get_ident() and self._open and (span := self._open.pop()):
-            self._timeline.leave(span)
-
-
 class _Actions:
     """A context manager for each of the names that Lightning reports."""
 
@@ -279,11 +258,14 @@ class _Actions:
             if not match and hook not in (*_PHASES, *_COVERED):  # the user's own
                 context = adapter.profiler.marker(action_name)
             elif any(labels := self._labels(kind, owner, hook)):
-                context = _Action(adapter.timeline, labels)
+                context = Block(adapter.timeline, labels)
         return context
 
     def _labels(self, kind: str, owner: str, hook: str) -> list[SpanLabel | None]:
+        """Callbacks of one class report under one name, in their order, so an action has a label for each."""
         trainer, labels = self._adapter.host, self._adapter.labels
+        if hook == "optimizer_zero_grad" and trainer.accumulate_grad_batches == 1:
+            return []  # it then runs inside `optimizer_step`, which has the same phase
         if kind != "Callback" and hook in _PHASES:
             return [PHASE[_PHASES[hook]]]
         module = {"LightningModule": trainer.lightning_module, "LightningDataModule": trainer.datamodule}

@@ -185,7 +185,7 @@ class Recorder:
             traces_every_stream,
             parts.slowdown,
         )
-        recording.row_watchers.append(parts.tracer.row_ends)
+        recording.watch_rows(parts.tracer.row_ends)
         pid = os.getpid()
 
         def close(error_type: object, *_: object) -> None:
@@ -201,16 +201,14 @@ class Recorder:
         for collector in parts.collectors:
             with self.faults.guard(f"the {collector.name}"):
                 collector.start(recording)
-        self._look_for_device(parts, recording, steps=0)
+        recording.look_for_device = lambda: self._look_for_device(parts, recording)
+        recording.look_for_device()
         for collector, thread in parts.threads.items():
             thread.start()
             thread.submit(collector.tick)
 
-    def _look_for_device(self, parts: "_AttemptParts", recording: Recording, steps: int) -> None:
-        """Looks at a call's start, and then before its steps 1, 2, 4, 8 and so on: a model may move late."""
-        recording.look_for_device = lambda: self._look_for_device(parts, recording, steps + 1)
-        if steps.bit_count() > 1:
-            return
+    def _look_for_device(self, parts: "_AttemptParts", recording: Recording) -> None:
+        """Tells the tracer and the collectors of the job's GPU, if it is on one by now."""
         with self.faults.guard("looking for the GPU"):
             if (device := parts.host_info.accelerator()) is None:
                 return

@@ -21,6 +21,9 @@ from .writer import RecordWriter
 _LEAST_GAP_NS = 1_000_000
 _NUMBERS = (int, float)  # reading a tensor would wait for its device
 
+# Is given a row before it is written, the list that its spans add to, and its position in the record.
+RowWatcher = Callable[[Row, list[int], int], None]
+
 
 class Recording:
     """Hosts may call these methods in any order: what was left open is closed, and nothing raises.
@@ -40,8 +43,7 @@ class Recording:
     ) -> None:
         self._slowdown = slowdown
         self.timeline, self.tracer = timeline, tracer
-        # Told of each row before it is written: the row, the list that its spans add to, and its position.
-        self.row_watchers: list[Callable[[Row, list[int], int], None]] = []
+        self._row_watchers: list[tuple[RowWatcher, object]] = []
         self._labels, self._writer = labels, writer
         self._trace_streams, self._traces_every_stream = trace_streams, traces_every_stream
         self.totals: dict[str, list[int]] = defaultdict(no_time)
@@ -50,13 +52,18 @@ class Recording:
         self.time_row_on_device: Callable[[Pass, Row, list[int], int], None] | None = None
         self.device_totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(PHASES))
         self.device_steps: Counter[str] = Counter()
-        # Set until the job's accelerator is found, and called before each step.
+        # Set until the job's accelerator is found. A model may move late, so it is called at steps 1, 2, 4...
         self.look_for_device: Callable[[], None] | None = None
+        self._steps_without_device = 0
         self.step_definitions: dict[str, str] = {}
         self.longest_traced_pass: int | None = None
         self._batch_sizes: dict[str, BatchSizes] = defaultdict(BatchSizes)  # by stream
         self.passes: list[Pass] = []
         self.current = self._outermost = self._push("", -1, 0, None, is_traced=False)
+
+    def watch_rows(self, watcher: RowWatcher, only_if: object = True, first: bool = False) -> None:
+        """Tells a watcher of each row that ends while `only_if`, such as its queue of work, is true."""
+        self._row_watchers.insert(0 if first else len(self._row_watchers), (watcher, only_if))
 
     def name_first_stream(self, name: str, loader: dict[str, Any]) -> None:
         if self._outermost.gap.stream < 0:
@@ -121,7 +128,9 @@ class Recording:
         if number is None:
             number = pass_.first_step + pass_.steps
         if self.look_for_device:
-            self.look_for_device()
+            self._steps_without_device += 1
+            if self._steps_without_device.bit_count() == 1:
+                self.look_for_device()
         gap, timeline = pass_.gap, self.timeline
         pass_.action = action = self.tracer.decide(pass_, number)
         if not pass_.steps:
@@ -252,9 +261,10 @@ class Recording:
         """Hands a row to its watchers and to the record, and returns its position there."""
         pass_.totals = list(map(add, pass_.totals, row.phases))
         position = self._writer.next_position
-        for watcher in self.row_watchers:
-            watcher(row, phase_totals, position)
-        self._writer.add_row(row)
+        for watcher, is_wanted in self._row_watchers:
+            if is_wanted:
+                watcher(row, phase_totals, position)
+        self._writer.add_row(row, position)
         if self.time_row_on_device:
             self.time_row_on_device(pass_, row, phase_totals, position)
         return position

@@ -3,6 +3,8 @@
 This is the hot path: it reads the clock and adds integers, and cannot raise.
 """
 
+from itertools import cycle
+from threading import get_ident
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -129,3 +131,44 @@ class Timeline:
 
     def unwatch(self, watcher: Watcher) -> None:
         self.watchers = tuple(other for other in self.watchers if other is not watcher)
+
+
+class Block:
+    """A reusable `with` block that takes its labels in turn. None stands for a use that is not timed.
+
+    Lightning enters many in each step, so this spells out the usual case of `enter` and `leave`.
+    """
+
+    __slots__ = ("_labels", "_open", "_timeline")
+
+    def __init__(self, timeline: Timeline, labels: list[SpanLabel | None]) -> None:
+        self._timeline, self._labels = timeline, cycle(labels)
+        self._open: list[Span | None] = []
+
+    def __enter__(self) -> None:
+        timeline = self._timeline
+        if timeline.thread != get_ident():
+            return
+        label = next(self._labels)
+        if label is None or timeline.watchers:
+            self._open.append(None if label is None else timeline.enter(label))
+            return
+        now, top = timeline.clock(), timeline.top
+        top.own += now - timeline.since
+        timeline.since = now
+        timeline.top = span = Span(label, now, top, timeline.row.phases)
+        self._open.append(span)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        timeline = self._timeline
+        if timeline.thread != get_ident() or not self._open or (span := self._open.pop()) is None:
+            return
+        spans = timeline.row.spans
+        if span is not timeline.top or timeline.watchers or len(spans) >= MAX_SPANS_PER_ROW:
+            timeline.leave(span)
+            return
+        span.end = now = timeline.clock()
+        span.own += now - timeline.since
+        timeline.since, timeline.top = now, span.parent
+        span.phase_totals[span.label.phase] += span.own
+        spans.append(span)

@@ -91,8 +91,8 @@ class RecordWriter:
         """Where the next row goes in the record; -1 if it would be dropped."""
         return self.row_count if len(self._rows) < MAX_UNWRITTEN_ROWS else -1
 
-    def add_row(self, row: Row) -> None:
-        position = self.next_position
+    def add_row(self, row: Row, position: int) -> None:
+        """Adds a row at the position that `next_position` has just given."""
         if position < 0:
             self._drop(row)
             return

@@ -163,7 +163,8 @@ class Tracer:
         if schedule is self._failed_schedule:
             return SKIP
         try:
-            action = pass_.ask(schedule)
+            if (action := pass_.ask(schedule)) is SKIP:
+                return SKIP
             if self.cuda_device is None and isinstance(schedule, AutoSchedule):
                 return schedule.without_a_gpu(action)
             return action if type(action) is ProfilerAction else ProfilerAction(action)

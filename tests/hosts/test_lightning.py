@@ -45,6 +45,14 @@ def test_accumulated_batches_make_one_step_with_validation_inside(profiler, plan
     assert (round(forward["max_s"], -2), round(forward["min_s"], -2)) == (400, 200)
 
 
+@pytest.mark.parametrize(("accumulated", "updates"), [(1, 6), (3, 2)])
+def test_zeroing_the_gradients_is_the_optimizers_time(profiler, clock, accumulated, updates):
+    job = attached(profiler, accumulate_grad_batches=accumulated, limit_val_batches=0)
+    job.module.optimizer_zero_grad = lambda *_: clock.advance(100)
+    job.run()
+    assert phases(profiler) == {"optimizer": 100 * updates}
+
+
 def test_manual_optimization_and_the_modules_own_hooks(profiler, plant, clock):
     job = attached(profiler, plant(forward=100, backward=200, optimizer=400), limit_val_batches=0)
 

@@ -65,6 +65,19 @@ def test_a_loop_that_shares_its_core_is_seen_to_wait():
     assert use.loop.asked == pytest.approx(1, abs=0.3)
 
 
+def test_a_job_under_a_quota_records_it_and_its_throttling(tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text("50000 100000")
+    profiler = Profiler(folder="run", trace_streams=[])
+    with profiler:
+        for step in profiler.iterate(range(50)):
+            (tmp_path / "next").write_text(f"throttled_usec {25_000 * step}")
+            (tmp_path / "next").replace(tmp_path / "cpu.stat")
+            time.sleep(0.05)
+    use = cpu_use(analyse("run", None, None).streams[0])
+    assert use.quota == 0.5 and 0.1 < use.throttled < 0.6
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

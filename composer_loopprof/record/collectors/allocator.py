@@ -31,7 +31,7 @@ class AllocatorWatch(Collector):
 
     def use_gpu(self, device: int) -> None:
         self._device = device
-        self._recording.row_watchers.append(self._row_ends)
+        self._recording.watch_rows(self._row_ends)
 
     def _row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
         if row.flags & BETWEEN_STEPS or (now := clock.now()) < self._next_reading:

@@ -35,7 +35,7 @@ class Compiles(Collector):
         self._waiting: list[tuple[int, int, Any]] = []  # a compile's start, its end and its entry
         self._began = clock.now()
         self._find_dynamo()
-        recording.row_watchers.insert(0, self._row_ends)  # first, so that the others see the flag
+        recording.watch_rows(self._row_ends, first=True)  # so that the others see the flag
 
     def stop(self, succeeded: bool) -> None:
         if self._dynamo:

@@ -23,7 +23,7 @@ class GarbageCollections(Collector):
         self._pauses: deque[tuple[int, int]] = deque(maxlen=_MOST_IN_A_STEP)
         self._callback = _stopwatch(self._pauses)
         gc.callbacks.append(self._callback)
-        recording.row_watchers.append(self._row_ends)
+        recording.watch_rows(self._row_ends, only_if=self._pauses)
 
     def stop(self, succeeded: bool) -> None:
         self.after_fork()

@@ -29,7 +29,7 @@ class Modes(Collector):
     def start(self, recording: Recording) -> None:
         self._nodes_so_far = torch.autograd._get_sequence_nr  # on this thread
         self._nodes = self._nodes_so_far()
-        recording.row_watchers.append(self._row_ends)
+        recording.watch_rows(self._row_ends)
 
     def _row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
         before, self._nodes = self._nodes, self._nodes_so_far()

@@ -14,11 +14,16 @@ from ..processes import loader_workers, thread_times
 from ..recording import Recording
 from .occasional import OccasionalCollector
 
+# A container can be resized while it runs, but that is rare.
+_QUOTA_EVERY_S = 30.0
+
 
 class Scheduling(OccasionalCollector):
     name = "scheduling counters"
 
     _limits: dict[str, Any] | None = None
+    _quota: float | None = None
+    _quota_due = 0.0
 
     def start(self, recording: Recording) -> None:
         self._loop_thread = threading.get_native_id()
@@ -29,12 +34,14 @@ class Scheduling(OccasionalCollector):
         totals, now = self._job_totals(), time.monotonic()
         if not totals:
             return
+        if now >= self._quota_due:
+            self._quota, self._quota_due = cpu_quota(), now + _QUOTA_EVERY_S
         cores = os.sched_getaffinity(self._loop_thread)
         self._note_limits(len(cores))
         for number, times in enumerate(psutil.cpu_times(percpu=True)):
             if number in cores:
                 totals["cpu/cores", "cpu_percent", number] = times.user + times.nice + times.system
-        if (throttled := throttled_s()) is not None:
+        if self._quota and (throttled := throttled_s()) is not None:
             totals["cpu/quota", "throttled_percent", 0] = throttled
         if self._before:
             then, before = self._before
@@ -66,7 +73,7 @@ class Scheduling(OccasionalCollector):
         limits = {
             "cores": cores,
             "node_cores": os.cpu_count(),
-            "quota": cpu_quota(),
+            "quota": self._quota,
             "threads": self._threads,
         }
         if limits != self._limits:

@@ -57,7 +57,7 @@ class StackSampler(Collector):
             return
         self._in_open_rows.clear()
         self._call_began = time.monotonic()
-        recording.row_watchers.append(self._row_ends)
+        recording.watch_rows(self._row_ends)
         self._thread = SamplingThread(
             self._began, self._failed, at_the_moment=self._place, patience=self._patience
         )
