@@ -123,7 +123,7 @@ def lightning_step(folder, name, steps=2_000):
     return batches.microseconds
 
 
-def lightning(folder, rounds=26):
+def lightning(folder, rounds=50):
     """What is added here is a tenth of the step, so the jobs take turns."""
     job, bare_steps = functools.partial(lightning_step, folder), []
 

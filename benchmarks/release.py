@@ -4,11 +4,12 @@ import logging
 import sys
 from functools import partial
 
-from .measure import interleaved, show
+from .measure import Estimate, show
 from .released import COMMIT, ROOT, released_code
 from .turns import ratio
 
-ROUNDS = 16
+# Only the first has a limit to be decided.
+ROUNDS, ROUNDS_WITH_DEFAULTS = 26, 6
 # What two runs of the same code differ by.
 NOISE = 1.05
 
@@ -37,9 +38,8 @@ def seconds(code, kind, **options):
 
 def rows_of(kind, title, released):
     then, now = partial(seconds, released, kind), partial(seconds, ROOT, kind)
-    jobs = {"same": partial(now, sample_stacks=False), "default": now}
-    ratios = interleaved({name: partial(ratio, job, then) for name, job in jobs.items()}, ROUNDS)
-    same, default = ratios.paired(lambda one: one["same"]), ratios.paired(lambda one: one["default"])
+    same = Estimate.of([ratio(partial(now, sample_stacks=False), then) for _ in range(ROUNDS)])
+    default = Estimate.of([ratio(now, then) for _ in range(ROUNDS_WITH_DEFAULTS)])
     return [
         (
             f"{title} against {COMMIT}, without stack samples",

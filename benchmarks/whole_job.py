@@ -69,7 +69,7 @@ def with_traceml(folder, port, steps):
     return fit(transformer_job(steps), no_profiler, TraceMLStep())
 
 
-def main(rounds=24, rounds_of_peers=4):
+def main(rounds=24, rounds_of_peers=3):
     steps = round(SECONDS / median(step_seconds(transformer_job(40), no_profiler)))
 
     def added(job, rounds):

@@ -10,4 +10,4 @@ from .runner import warm_up
 from .scoring import main
 
 warm_up()
-main(__doc__, {"first": FIRST, "later": LATER}, HEALTHY)
+main(__doc__, {"first": FIRST, "later": LATER}, HEALTHY, rounds=5)
