@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
     command, environment = _command(program, arguments.is_module), dict(os.environ)
     with users_input():
         overrides = _overrides(arguments.set, arguments.folder)
-        if (arguments.config is None and not overrides) or profiler_from(arguments.config, overrides):
+        if _needs_no_check(arguments) or profiler_from(arguments.config, overrides):
             handle, nothing_found = tempfile.mkstemp(prefix="loopprof-run-")
             os.close(handle)
             config = arguments.config and os.path.abspath(arguments.config)
@@ -51,6 +51,16 @@ def run(arguments: Namespace) -> int:
             signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too, and decides
             return subprocess.call(command, env=environment)
         os.execve(command[0], command, environment)
+
+
+def _needs_no_check(arguments: Namespace) -> bool:
+    """Whether the options are at most a plain local folder. A check imports torch, which takes seconds."""
+    if arguments.config is not None or arguments.set:
+        return False
+    if (folder := arguments.folder) is None:
+        return True
+    path = os.path.abspath(os.path.expanduser(folder))
+    return bool(folder) and not is_url(folder) and path.isprintable() and not set("{}") & set(path)
 
 
 def _command(program: list[str], is_module: bool) -> list[str]:

@@ -74,6 +74,7 @@ def test_errors_and_signals_are_the_scripts():
         (["--set", "foldr=run", "script.py"], "did you mean `folder`"),
         (["--set", "quiet", "script.py"], "expected dotted.key=value"),
         (["--folder", "{rnk}", "script.py"], "rnk"),
+        (["--folder", "", "script.py"], "folder"),
         (["--config", "typo.yaml", "script.py"], "did you mean `folder`"),
     ],
 )
@@ -83,6 +84,13 @@ def test_bad_input(loopprof, monkeypatch, arguments, message):
     write("typo.yaml", "profiler:\n  foldr: run\n")
     status, out, err = loopprof("run", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_a_plain_folder_starts_the_script_without_importing_torch():
+    script = write("script.py", "print('ran')")
+    _, out, imports = loopprof_run("--folder", "runs/mine", script, launcher=["-X", "importtime"])
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert out == "ran\n" and "composer_loopprof.auto.script" in names and "torch" not in names
 
 
 def test_an_empty_block_turns_profiling_off(loopprof, monkeypatch):
