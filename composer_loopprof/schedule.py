@@ -62,7 +62,7 @@ class Cycles:
 
     def action_at(self, step: int) -> ProfilerAction:
         length = self.wait + self.warmup + self.active
-        since_first_warmup = step - self.skip_first - (0 if self.skip_first_wait else self.wait)
+        since_first_warmup = step - self.steps_before_trace + self.warmup
         cycle, position = divmod(since_first_warmup, length)
         if cycle < 0 or 0 < self.repeat <= cycle or position >= self.warmup + self.active:
             return SKIP

@@ -281,7 +281,7 @@ class Adapter:
 
     def got_batch(self, batch: Any, samples: float | None = None, tokens: int | None = None) -> None:
         """Counts a batch for the innermost step. A host that knows its size passes that too."""
-        if self.recording and self.timeline.thread == get_ident():
+        if self.recording and self.is_recording:
             self.recording.count_batch(batch, samples, tokens)
 
     def end_batch(self, awaits_update: bool = False) -> None:
