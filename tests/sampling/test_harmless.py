@@ -5,7 +5,6 @@ import gc
 import os
 import random
 import signal
-import socket
 import sys
 import threading
 import time
@@ -20,7 +19,9 @@ from torch.utils.data._utils import worker
 from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.record.collectors import stacks
 from composer_loopprof.record.sampling import activity
+from composer_loopprof.record.sampling import thread as sampler_thread
 from composer_loopprof.tracing.torch_session import TorchSession
+from tests.support import forked
 
 from .jobs import Rows, compute, train, wait
 
@@ -31,22 +32,21 @@ def handlers():
     return [signal.getsignal(number) for number in signal.valid_signals()]
 
 
-def test_no_signal_is_taken_or_sent_and_no_system_call_is_cut_short(profiler):
-    receiver, sender = socket.socketpair()
-    with receiver, sender:
-        sender.setblocking(False)
-        before, children = handlers(), psutil.Process().children()
-        earlier = signal.set_wakeup_fd(sender.fileno())
-        try:
-            with profiler:
-                results = [ctypes.CDLL(None).usleep(10_000) for _ in profiler.iterate(range(30))]
-                assert handlers() == before and set(psutil.Process().children()) <= set(children)
-        finally:
-            signal.set_wakeup_fd(earlier)
-        assert results == [0] * 30
-        with pytest.raises(BlockingIOError):
-            receiver.recv(1, socket.MSG_DONTWAIT)
+def job_that_notices_every_signal():
+    sampler_thread.FIRST_INTERVAL_S, received = 0.008, []
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, lambda number, _: received.append(number))
+    before = handlers()
+    with Profiler(folder="run", trace_streams=[], quiet=True) as profiler:
+        results = [ctypes.CDLL(None).usleep(10_000) for _ in profiler.iterate(range(30))]
+        assert handlers() == before and not psutil.Process().children()
+    assert not received and results == [0] * 30
     assert profiler.summary().to_dict()["streams"]["train"]["hot_lines"]
+
+
+def test_no_signal_is_taken_or_sent_and_no_system_call_is_cut_short():
+    # Not in this process, which gets a SIGCHLD whenever a child of an earlier test ends.
+    forked.run(job_that_notices_every_signal)
 
 
 def test_the_jobs_switch_interval_and_garbage_collector_stay_as_it_sets_them(profiler):
