@@ -1,5 +1,6 @@
 """The few modules that matter, with like layers folded into one row."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -53,11 +54,16 @@ def _parts(row: Folded, modules: list[ModuleRow]) -> list[Folded]:
     own = Folded(
         f"{row.name}, own code",
         row.type,
-        forward_s=max(0.0, row.forward_s - sum(part.forward_s for part in parts)),
-        backward_s=max(0.0, row.backward_s - sum(part.backward_s for part in parts)),
-        flops=max(0.0, row.flops - sum(part.flops for part in parts)),
+        forward_s=_rest(row.forward_s, [part.forward_s for part in parts]),
+        backward_s=_rest(row.backward_s, [part.backward_s for part in parts]),
+        flops=_rest(row.flops, [part.flops for part in parts]),
     )
     return [*parts, own]
+
+
+def _rest(whole: float, parts: list[float]) -> float:
+    """Gives what the parts leave of the whole. An error of rounding counts as nothing."""
+    return 0.0 if math.isclose(whole, sum(parts)) else max(0.0, whole - sum(parts))
 
 
 def _fold(modules: list[ModuleRow]) -> list[Folded]:

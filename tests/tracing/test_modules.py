@@ -221,3 +221,12 @@ def test_unlike_layers_of_one_sequential_are_told_apart():
 def test_a_wrong_peak_is_refused(wrong):
     with pytest.raises(ValueError, match="peak_flops must be"):
         Profiler(peak_flops=wrong)
+
+
+def test_an_error_of_rounding_is_not_shown_as_a_modules_own_time():
+    rows = [("", "Net", 1.0, 0.8), ("body", "Linear", 0.2, 0.1), ("head", "Linear", 0.2, 0.7)]
+    modules = [
+        dict(zip(("name", "type", "forward_s", "backward_s"), row, strict=True), flops=0) for row in rows
+    ]
+    [own] = [row for row, _ in costliest(modules, 8) if row.name == "(model), own code"]
+    assert (own.forward_s, own.backward_s) == (pytest.approx(0.6), 0)
