@@ -36,6 +36,14 @@ def test_calls_and_profilers_share_one():
     assert len(first) == 1 and helpers() == first
 
 
+def test_it_gives_way_to_the_job_and_gets_no_signal_for_the_jobs_group():
+    fit(Profiler(folder="run"))
+    [process] = helpers()
+    assert process.nice() == min(19, psutil.Process().nice() + 10)
+    assert os.getsid(process.pid) == os.getsid(0)  # between sessions, Linux may ignore that priority
+    assert os.getpgid(process.pid) != os.getpgid(0)
+
+
 def test_a_killed_one_is_replaced_and_no_trace_is_lost(warned):
     def kill():
         wait_for(lambda: list(Path("run").rglob("*.job")))
