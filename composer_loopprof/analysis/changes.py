@@ -7,6 +7,7 @@ from typing import Any
 from .compare import Comparison, judged
 from .report import FindingRow, StreamReport
 from .results import Analysis
+from .streams import Stream
 
 _LISTED = 10
 # A line or a module is listed if it changed by this share of a step, and by this share of its own time.
@@ -27,7 +28,8 @@ def add_changes(comparison: Comparison, before: Analysis, after: Analysis) -> No
         reports = [side.report["streams"][stream.name] for side in (before, after)]
         work = [compared["work"][side] if compared["work"] else 1.0 for side in "ab"]
         least_s = _SHARE_OF_STEP * judged(compared)["a_s"]
-        compared["lines"] = _changed([_lines(report) for report in reports], work, least_s)
+        [later] = [one for one in after.streams if one.name == stream.name]
+        compared["lines"] = _changed([_lines(stream), _lines(later)], work, least_s)
         modules = [_modules(report) for report in reports]
         # Modules are timed in a few traced steps, so a change counts only if all steps bear it out.
         phases = [row for name, row in compared["phases"].items() if name in ("forward", "backward")]
@@ -49,18 +51,15 @@ def _identity(finding: FindingRow) -> tuple[Any, ...]:
 _Parts = dict[Any, tuple[dict[str, Any], float]]
 
 
-def _lines(report: StreamReport) -> _Parts:
+def _lines(stream: Stream) -> _Parts:
+    """Leaves out start-up, as the phases that the lines are shown beside do."""
     names, seconds = {}, defaultdict[Any, float](float)
-    for row in report.get("hot_lines", []):
+    steps = int((stream.is_step & ~stream.is_start_up).sum())
+    for line in stream.samples.in_rows(~stream.is_start_up).lines():
         # By its text, since a fix moves lines, and is often made in a copy of the script.
-        key = (row["function"], row["source"] or (PurePath(row["file"]).name, row["line"]))
-        names[key] = {
-            "file": row["file"],
-            "line": row["line"],
-            "function": row["function"],
-            "source": row["source"],
-        }
-        seconds[key] += row["seconds"] / report["steps"]
+        key = (line.function, line.source or (PurePath(line.file).name, line.line))
+        names[key] = {"file": line.file, "line": line.line, "function": line.function, "source": line.source}
+        seconds[key] += line.seconds / steps
     return {key: (name, seconds[key]) for key, name in names.items()}
 
 

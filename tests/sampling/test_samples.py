@@ -15,7 +15,7 @@ import torch
 from msgspec import msgpack
 from torch.utils.data import DataLoader
 
-from composer_loopprof import Profiler, ProfilerAction, load
+from composer_loopprof import Profiler, ProfilerAction, compare, load
 from composer_loopprof.record.collectors import stacks
 from composer_loopprof.record.sampling.thread import interval_s
 from composer_loopprof.store import frames
@@ -144,6 +144,19 @@ def test_a_block_without_steps_on_another_thread_is_sampled(profiler):
     thread.start()
     thread.join()
     assert hot_lines(profiler.summary().to_dict())[0]["line"] == line("compute")
+
+
+def test_a_line_that_was_slow_only_at_start_up_is_no_gain_for_each_step(often):
+    def body(step):
+        time.sleep(0.02)
+        if step == 0 and starts_slowly:
+            wait(0.5)
+
+    for starts_slowly in (True, False):
+        report = train(Profiler(folder="run", trace_streams=[], quiet=True), BATCHES, body)
+        assert bool(hot_lines(report, line=line("wait"))) == starts_slowly
+    changed = compare("run").to_dict()["streams"]["train"]["lines"]
+    assert "wait" not in [row["function"] for row in changed]
 
 
 def test_it_can_be_turned_off_in_yaml():
