@@ -87,8 +87,10 @@ def modules_line(modules: list[ModuleRow]) -> list[str]:
 
 def _label(row: Folded) -> str:
     """Adds the type where the name does not tell it: `main.*` may be a Sequential's convolutions or norms."""
+    if row.name.isdigit():
+        return f"layer {row.name} ({row.type})"
     name = f"{len(row.members)} layers" if row.name == "*" else row.name
-    return f"{name} ({row.type})" if row.name.endswith("*") or row.name.isdigit() else name
+    return f"{name} ({row.type})" if row.name.endswith("*") else name
 
 
 def modules_table(modules: list[ModuleRow], most: int = 8) -> list[str]:

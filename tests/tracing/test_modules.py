@@ -217,6 +217,11 @@ def test_unlike_layers_of_one_sequential_are_told_apart():
     assert "3 layers (Conv2d)" in text and "3 layers (BatchNorm2d)" in text
 
 
+def test_a_layers_number_does_not_read_as_a_count():
+    modules = profiled(nn.Sequential(nn.Linear(256, 256)), torch.ones(256, 256))["modules"]
+    assert "layer 0 (Linear)" in " ".join(modules_line(modules))
+
+
 @pytest.mark.parametrize("wrong", [0, -1, True, "989e12", float("nan")])
 def test_a_wrong_peak_is_refused(wrong):
     with pytest.raises(ValueError, match="peak_flops must be"):
