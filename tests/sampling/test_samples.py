@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from composer_loopprof import Profiler, ProfilerAction, compare, load
 from composer_loopprof.record.collectors import stacks
-from composer_loopprof.record.sampling.thread import interval_s
+from composer_loopprof.record.sampling.thread import Patience, interval_s
 from composer_loopprof.store import frames
 from composer_loopprof.store.schema import Chunk
 from tests.support import sampled_loops
@@ -70,10 +70,19 @@ def test_code_that_lets_go_of_the_gil_only_for_instants_keeps_its_share(profiler
     assert sum(row["seconds"] for row in hot_lines(report, function="look_up")) > 0.7 * timed_s
 
 
-def test_samples_stay_exact_on_a_machine_where_they_cost_more(profiler, monkeypatch):
-    monkeypatch.setattr("composer_loopprof.record.sampling.thread._MOST_CPU_S", 0)
-    timed = sampled_loops.run("0.1 ms of Python, then tiny operators", profiler.iterate(lasting(1.5)))
-    assert sampled_share(profiler.summary()) == pytest.approx(timed, abs=0.3)
+@pytest.mark.parametrize(
+    ("late_s", "cpu_s", "switch_us"),
+    [
+        pytest.param(0.0001, 0.005, 2, id="costly but prompt samples stay exact"),
+        pytest.param(0.005, 0.0001, 11, id="late ones stop spinning"),
+        pytest.param(0.005, 0.005, 301, id="late and costly ones wake seldom"),
+    ],
+)
+def test_exactness_is_given_up_only_as_far_as_needed(late_s, cpu_s, switch_us):
+    patience = Patience()
+    for _ in range(100):
+        patience.waited(late_s, cpu_s)
+    assert patience.switch_us == switch_us
 
 
 @pytest.mark.skipif(not sampled_loops.CAN_REFUSE_PTRACE, reason="needs seccomp")

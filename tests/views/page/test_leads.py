@@ -1,5 +1,6 @@
 """From a finding to its evidence, by mouse, keyboard and touch."""
 
+import json
 import re
 
 from playwright.sync_api import expect
@@ -63,7 +64,11 @@ def test_a_phase_filters_the_tables_and_the_flame_graph(show, coded):
 def test_a_bar_or_a_number_opens_its_step(show, trained):
     tab = show(trained)
     chart = tab.locator("#timeline .plot")
-    for step, title in ((5, "Steps 4–5"), (20, "Step 20 ")):
+    # The shorter step, since a busy machine can stretch the other to nearly the whole cycle.
+    events = json.loads(min(trained.rglob("*.pt.trace.json")).read_text())["traceEvents"]
+    length = {event["name"]: event.get("dur") for event in events}
+    shorter = min(4, 5, key=lambda step: length[f"ProfilerStep#{step}"])
+    for step, title in ((shorter, "Steps 4–5"), (20, "Step 20 ")):
         point(tab, tab, "steps", (step + 0.5) / 60)
         tab.mouse.down()
         tab.mouse.up()

@@ -80,6 +80,7 @@ def test_a_live_update_moves_nothing(board, choose):
         cycles = page.locator("#timeline .entries").first.get_by_role("button")
         expect(page.locator("#state")).to_contain_text("Running")
         expect(cycles).to_have_count(8)
+        expect(note(page, "steps")).to_contain_text("All 24 steps")  # they may come later than the cycles
         press(page, "steps", "Zoom in")
         cycles.last.click()
         press(page, "flame", "Operators")
