@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .imports import own_imports as _own_imports
+
 if TYPE_CHECKING:
     from .comparison import compare
     from .handlers import JSONTraceHandler, TraceHandler
@@ -44,7 +46,10 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    with _own_imports():
+        module = import_module(f".{_MODULES[name]}", __name__)
+    globals()[name] = value = getattr(module, name)
+    return value
 
 
 def __dir__() -> list[str]:

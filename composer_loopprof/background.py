@@ -11,12 +11,18 @@ Task = Callable[[], object]
 
 
 class BackgroundThread:
-    """Runs tasks in order, and `tick` between them every `interval_s`. What they raise becomes a warning.
+    """Runs tasks in order, and `tick` between them after each `interval_s()`. Errors become warnings.
 
     It can be stopped and started again. If a task hangs, the same thread goes on once that returns.
     """
 
-    def __init__(self, name: str, faults: Faults, tick: Task | None = None, interval_s: float = 1.0) -> None:
+    def __init__(
+        self,
+        name: str,
+        faults: Faults,
+        tick: Task | None = None,
+        interval_s: Callable[[], float] = lambda: 1.0,
+    ) -> None:
         self._name, self._faults = name, faults
         self._tick, self._interval_s = tick, interval_s
         self._tasks: deque[Task] = deque()
@@ -71,7 +77,7 @@ class BackgroundThread:
             self._thread.start()
 
     def _work(self) -> None:
-        next_tick = time.monotonic() + self._interval_s
+        next_tick = time.monotonic() + self._interval_s()
         while True:
             with self._changed:
                 self._is_stuck = False
@@ -84,7 +90,7 @@ class BackgroundThread:
                 self._guarded(self._tasks.popleft())
             if self._tick and self._is_wanted and time.monotonic() >= next_tick:
                 self._guarded(self._tick)
-                next_tick = time.monotonic() + self._interval_s
+                next_tick = time.monotonic() + self._interval_s()
 
     def _guarded(self, task: Task) -> None:
         with self._faults.guard(f"the {self._name}"):

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
+from .masking import masked_text
 from .text import printable
 
 # Logging, because `-W error` would turn `warnings.warn` into an exception inside the loop.
@@ -32,10 +33,12 @@ class Faults:
         self.unsaved: deque[str] = deque()
         self.seen: dict[str, str] = {}
 
-    def warn(self, topic: str, message: str) -> None:
+    def warn(self, topic: str, message: str, unmasked: object = None) -> None:
+        """Logs a message with its secrets masked. `unmasked` is a path of ours that may look random."""
         if topic in self.seen:
             return
-        self.seen[topic] = message = printable(message)
+        parts = message.split(str(unmasked)) if unmasked else [message]
+        self.seen[topic] = message = printable(str(unmasked).join(map(masked_text, parts)))
         self.unsaved.append(message)
         if log.hasHandlers():
             log.warning("loopprof: %s", message)
@@ -58,7 +61,9 @@ class Faults:
             self.gpu_error(str(error))
         else:
             self.warn(part, f"{part} failed ({type(error).__name__}: {error}). {consequence}")
-        log.debug("loopprof: where %s failed", part, exc_info=error)
+        # Not `exc_info`, which would log the message and the lines of source unmasked.
+        places = (f"{at.f_code.co_filename}:{line}" for at, line in traceback.walk_tb(error.__traceback__))
+        log.debug("loopprof: %s failed at %s", masked_text(part), " > ".join(places))
 
     def gpu_error(self, message: str) -> None:
         """Warns of an error in the job's kernels, which CUDA reports at every later call, ours included."""
@@ -109,13 +114,13 @@ def print_harmlessly(text: str, stream: Any) -> None:
     """Prints to a stream that may be closed, full or hanging, and leaves the job as it would be without."""
     if type(stream) is not io.TextIOWrapper or not hasattr(stream, "name"):  # a notebook's, or a capture
         with ignoring(OSError, ValueError):
-            print(text, file=stream, flush=True)
+            if stream is not None:
+                stream.write(f"{text}\n")  # not `print`, which Ray Train replaces with one that prints twice
+                stream.flush()
         return
 
     def write() -> None:
-        if hasattr(signal, "pthread_sigmask"):  # some jobs let a closed pipe kill them
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-        with ignoring(OSError, ValueError):
+        with _without_sigpipe(), ignoring(OSError, ValueError):
             stream.flush()
             # Past the buffer: text that is stuck in there would turn the exit status into 120.
             os.write(stream.fileno(), f"{text}\n".encode(stream.encoding, "backslashreplace"))
@@ -127,3 +132,18 @@ def print_harmlessly(text: str, stream: Any) -> None:
         write()
     else:
         writer.join(_PRINT_WITHIN_S)
+
+
+@contextmanager
+def _without_sigpipe() -> Iterator[None]:
+    """Keeps a closed pipe from killing a job that lets it. Under gevent, this thread is the job's own."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+    try:
+        yield
+    finally:
+        if signal.SIGPIPE in signal.sigpending() - blocked:
+            signal.sigwait({signal.SIGPIPE})
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

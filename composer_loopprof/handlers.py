@@ -37,7 +37,7 @@ class TraceHandler:
     def process_instant_event(
         self, name: str, categories: Sequence[str], timestamp: Any, wall_clock_time_ns: int
     ) -> None:
-        """Receives a point in time, with the arguments of `process_duration_event`."""
+        """Receives a point in time."""
 
     def process_counter_event(
         self,
@@ -47,7 +47,7 @@ class TraceHandler:
         wall_clock_time_ns: int,
         values: dict[str, float],
     ) -> None:
-        """Receives a counter's new `values`, and the arguments of `process_duration_event`."""
+        """Receives a counter's new values. Those of the system's counters come on a background thread."""
 
     def process_chrome_json_trace_file(self, filepath: Path) -> None:
         """Receives the path of a cycle's complete trace, on a background thread."""

@@ -13,7 +13,9 @@ from .handlers import TraceHandler, is_json_handler
 from .hosts import adapter_class
 from .hosts.base.patching import Handle
 from .hosts.composer.binding import engine_marker, trainer_being_built
+from .hosts.phases.attached import Attached
 from .hosts.plain import PlainLoop, TimedLoader
+from .imports import own_imports
 from .record.labels import PHASE
 from .record.markers import DEFAULT_ACTIONS, CompiledMarker, Marker
 from .record.recorder import Recorder
@@ -43,17 +45,21 @@ T = TypeVar("T")
 class Profiler:
     """Times every step of a training loop, and traces the steps that `schedule` picks.
 
-    The positional arguments are those of Composer's Profiler. Each argument is also a key of the YAML block.
-    Folders take the placeholders `{run_name}`, `{rank}`, `{local_rank}`, `{world_size}`,
-    `{local_world_size}` and `{node_rank}`. File names also take `{epoch}`, `{batch}`, `{stream}` and others.
+    Pass it to Composer's Trainer, `attach` it to another trainer, or put a plain loop inside `with profiler:`
+    (see docs/hosts.md). The positional arguments are those of Composer's Profiler, and each argument is also
+    a key of the YAML block (see docs/yaml.md).
+
+    Folders take the placeholders `{run_name}`, `{rank}`, `{local_rank}`, `{world_size}`, `{local_world_size}`
+    and `{node_rank}`. Outside Composer, `{run_name}` is the variable `RUN_NAME`, or else `loopprof_run`. File
+    names also take `{stream}`, `{stream_epoch}`, the cycle's first `{step}`, and Composer's counters at its
+    end: `{epoch}`, `{batch}`, `{batch_in_epoch}`, `{sample}`, `{sample_in_epoch}`, `{token}`,
+    `{token_in_epoch}`, `{total_wct}`, `{epoch_wct}` and `{batch_wct}`. A `/` in a value becomes `_`.
 
     Args:
-        schedule: Says for each step whether it is traced: `auto_schedule()`, `cyclic_schedule(...)`,
-            `torch.profiler.schedule(...)` or your own function of a state that has `dataloader_len` and
-            `timestamp.epoch`, `.batch` and `.batch_in_epoch`. By default, steps 1 to 4 of each epoch are
-            traced; after ten such cycles, only while tracing has cost under 1% of the run.
+        schedule: Says for each step whether it is traced. None stands for `auto_schedule()`. See
+            docs/tracing.md.
         trace_handlers: One `TraceHandler` or several, which are told of markers and of saved traces.
-        sys_prof_cpu: Whether to sample the CPU's load.
+        sys_prof_cpu: Whether to sample the CPU use of the node and of the process.
         sys_prof_memory: Whether to sample the node's memory and swap.
         sys_prof_disk: Whether to sample the disks' traffic.
         sys_prof_net: Whether to sample the network's traffic.
@@ -62,19 +68,24 @@ class Profiler:
         torch_prof_filename: The name of a cycle's trace.
         torch_prof_remote_file_name: The name under which Composer's loggers upload it; None for no upload.
         torch_prof_memory_filename: The name of a cycle's memory timeline, ending in `.html`; None for none.
-            It needs stacks, shapes and memory to be recorded.
+            It needs stacks, shapes and memory. torch builds it in the loop, which takes seconds a cycle.
         torch_prof_memory_remote_file_name: The name under which that is uploaded; None for no upload.
-        torch_prof_overwrite: Whether to replace files that exist. If not, a new file gets `v2-` in front.
-        torch_prof_use_gzip: Whether to compress the traces.
+        torch_prof_overwrite: Whether to replace files that exist. If not, a new file gets `v2-` in front,
+            then `v3-`.
+        torch_prof_use_gzip: Whether to compress the traces, and add `.gz` to their names.
         torch_prof_record_shapes: Whether torch.profiler records the shapes of operators' inputs.
         torch_prof_profile_memory: Whether it records allocations.
         torch_prof_with_stack: Whether it records Python calls.
-        torch_prof_with_flops: Whether it estimates FLOPs, for which it records shapes too.
-        torch_prof_num_traces_to_keep: How many of the newest traces stay on disk; -1 for all.
-        folder: The run folder, as a path or an fsspec URL.
+        torch_prof_with_flops: Whether it estimates FLOPs, for which it records shapes too. This and
+            allocations together triple the time that it takes to save a trace.
+        torch_prof_num_traces_to_keep: How many of each rank's newest traces stay on disk; -1 for all. Older
+            ones are removed after their upload.
+        folder: The run folder, as a path or an fsspec URL. A relative path starts where the Profiler is
+            made. The folder may hold your other files.
         torch_prof: Whether cycles use torch.profiler. By default they do, unless all four of its options
             above are off. Without it, traces hold phases, callbacks and markers.
-        ranks: The ranks that trace. By default all do. Every rank times its steps.
+        ranks: The ranks that trace. By default all do. Every rank times its steps, but one that is slow only
+            in backward is found only among those that trace.
         trace_streams: The streams that are traced, such as `["train", "eval"]`. By default it is training,
             or whatever a call that does not train runs. An empty list turns scheduled tracing off.
         trace_on_slowdown: Also traces when steps stay this many times slower than usual. A mapping may set
@@ -88,9 +99,7 @@ class Profiler:
         ValueError: If an argument is wrong. After that, no fault of the profiler raises into training.
 
     Example:
-        >>> profiler = Profiler(schedule=cyclic_schedule(warmup=1, active=4))
-        >>> Trainer(model=model, train_dataloader=loader, max_duration="2ep", profiler=profiler).fit()
-        >>> print(profiler.summary())
+        >>> Trainer(model=model, train_dataloader=loader, max_duration="2ep", profiler=Profiler()).fit()
     """
 
     def __init__(
@@ -179,7 +188,10 @@ class Profiler:
             quiet=bool(quiet),
             peak_flops=checked_peak(peak_flops),
         )
-        self._recorder: Recorder = Recorder(self._settings, ClosingTable(self._settings))
+        self._recorder: Recorder = Recorder(self._settings, ClosingTable())
+        self._attached: Attached = Attached(
+            self._recorder.timeline, self._recorder.labels, self._recorder.faults
+        )
         self._plain_loop: PlainLoop = PlainLoop(self, self._recorder)
         self._markers: dict[str, Marker] = {}
         self.state: Any = None
@@ -201,8 +213,9 @@ class Profiler:
         Example:
             >>> trainer = Trainer(..., profiler=Profiler.from_yaml("job.yaml"))
         """
-        from .config.block import from_document
-        from .config.document import read_file
+        with own_imports():
+            from .config.block import from_document
+            from .config.document import read_file
 
         return from_document(cls, read_file(path, overrides))
 
@@ -216,7 +229,8 @@ class Profiler:
         Example:
             >>> profiler = Profiler.from_config({"schedule": {"warmup": 1, "active": 2}})
         """
-        from .config.block import from_config
+        with own_imports():
+            from .config.block import from_config
 
         return from_config(cls, mapping)
 
@@ -246,7 +260,7 @@ class Profiler:
         record_instant_on_finish: bool = False,
         categories: Sequence[str] = (),
     ) -> Marker:
-        """Returns the marker of this name, which times a piece of your code in every step.
+        """Returns the `Marker` of this name. Composer's callbacks reach the profiler as `state.profiler`.
 
         Args:
             name: Its row in the report. The name of a phase, such as `"forward"`, marks that phase.
@@ -254,10 +268,6 @@ class Profiler:
             record_instant_on_start: Whether each start also marks a point in time.
             record_instant_on_finish: The same for each finish.
             categories: Labels for the trace and the handlers.
-
-        Example:
-            >>> with profiler.marker("augment"):
-            ...     batch = augment(batch)
         """
         if is_dynamo_compiling():
             return CompiledMarker()
@@ -273,11 +283,7 @@ class Profiler:
         return marker
 
     def summary(self) -> Summary:
-        """Returns this rank's results so far.
-
-        Example:
-            >>> print(profiler.summary())
-        """
+        """Returns this rank's `Summary` so far, also in mid-run. Only `load` compares the ranks."""
         return summary_so_far(self._recorder)
 
     def attach(
@@ -285,18 +291,21 @@ class Profiler:
     ) -> Handle:
         """Profiles a trainer, or times the phases of a plain loop's model and optimizer.
 
+        A trainer has one profiler, so a later `attach` replaces the earlier; Composer refuses a second.
+        Attaching or removing during a trainer's run takes effect after that run.
+
         Args:
-            host: A trainer of Composer, Lightning, Transformers, Ignite, fastai or emloop; or a model or an
-                optimizer.
-            stream: The name under which a trainer's steps are reported, in place of `"train"`.
-            model: The model, for a host that does not know its own, such as an Ignite engine.
-            optimizer: The optimizer, likewise.
+            host: A `Trainer` of Composer, Lightning or Transformers, an Ignite `Engine`, a fastai `Learner`
+                or an emloop `MainLoop`; or the model or optimizer of a plain loop.
+            stream: The name of the training stream, or of an Ignite engine's, in place of `"train"`.
+            model: The model of an Ignite engine or an emloop loop, which splits their steps into phases.
+            optimizer: The optimizer of those, or of a plain loop.
 
         Returns:
             A handle whose `remove()` leaves the host as it was. It is also a context manager.
 
         Raises:
-            ValueError: If the host cannot be profiled.
+            ValueError: If the host is of another kind, or of a version that lacks a method that we need.
 
         Example:
             >>> profiler.attach(trainer)
@@ -372,7 +381,7 @@ class Profiler:
     @property
     def resumption_batch_idx(self) -> int:
         """Where this epoch was resumed; 0 in any other epoch."""
-        return self._recorder.first_batch
+        return recording.current.first_batch if (recording := self._recorder.recording) else 0
 
     def bind_to_state(self, state: Any) -> None:
         """Joins the Composer Trainer whose constructor calls this."""
@@ -406,9 +415,10 @@ class Profiler:
     def __setstate__(self, state: tuple[Settings, list[bytes]]) -> None:
         settings, (schedule, *handlers) = self._settings, state[1]
         vars(settings).update(vars(state[0]))
-        settings.schedule = unpickled(schedule, self) or DEFAULT_SCHEDULE
+        restored = unpickled(schedule, self)
+        settings.schedule = restored or DEFAULT_SCHEDULE
         settings.handlers = [handler for content in handlers if (handler := unpickled(content, self))]
-        if settings.schedule is DEFAULT_SCHEDULE and schedule != pickled(DEFAULT_SCHEDULE, self):
+        if restored is None:
             settings.lost += ("schedule",)
         if len(settings.handlers) < len(handlers):
             settings.lost += ("trace_handlers",)

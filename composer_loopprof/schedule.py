@@ -100,6 +100,9 @@ def cyclic_schedule(
 ) -> Schedule:
     """Returns a schedule that traces a few steps of every epoch.
 
+    A cycle that is cut short is saved, and marked partial. After a resume in mid-epoch, that one epoch counts
+    from where it resumed.
+
     Args:
         skip_first: The steps to skip at the start of each epoch.
         wait: The steps to skip at the start of each cycle.
@@ -130,11 +133,6 @@ class AutoSchedule:
         since_doubling = step - 2 ** (step.bit_length() - 1)
         return (WARMUP, ACTIVE, ACTIVE_AND_SAVE, SKIP)[min(since_doubling, 3)]
 
-    @staticmethod
-    def without_a_gpu(action: ProfilerAction) -> ProfilerAction:
-        """Drops a cycle's second step. It shows how one step leaves a GPU idle in the next."""
-        return {ACTIVE: ACTIVE_AND_SAVE, ACTIVE_AND_SAVE: SKIP}.get(action, action)
-
     def __call__(self, state: Any) -> ProfilerAction:
         return self.action_at(int(state.timestamp.batch))
 
@@ -142,12 +140,11 @@ class AutoSchedule:
 def auto_schedule(budget: float = 0.01) -> Schedule:
     """Returns a schedule that can be left on: it traces a few steps now and then, within a budget.
 
-    A cycle traces two steps on a GPU, and one elsewhere. The first comes once start-up and compiles are over,
-    which is after eight steps at the earliest. Another comes each time that the steps have doubled, if all
-    cycles together then stay within half of the budget. The other half is left for timing and stack samples.
+    The first cycle comes once start-up is over, and on a GPU only if the host has time to spare. Another
+    comes each time that the steps have doubled, if the budget allows. See docs/tracing.md.
 
     Args:
-        budget: The share of the run that profiling may cost. The first cycle is taken whatever it costs.
+        budget: The share of the run that profiling may cost. An ordinary first cycle is not held to it.
 
     Raises:
         ValueError: If the budget is not above 0 and below 1.
@@ -160,19 +157,7 @@ def auto_schedule(budget: float = 0.01) -> Schedule:
     return AutoSchedule(float(budget))
 
 
-class DefaultSchedule(CyclicSchedule):
-    """The schedule of a Profiler that is given none. Unlike `cyclic_schedule()`, it has a budget."""
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CyclicSchedule) and vars(self) == vars(other)
-
-    __hash__ = CyclicSchedule.__hash__
-
-    def __reduce__(self) -> str:
-        return "DEFAULT_SCHEDULE"
-
-
-DEFAULT_SCHEDULE = DefaultSchedule(skip_first=0, wait=0, warmup=1, active=4, repeat=1)
+DEFAULT_SCHEDULE = auto_schedule()
 
 
 def as_cyclic(schedule: Schedule) -> CyclicSchedule | None:

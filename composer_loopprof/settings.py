@@ -4,13 +4,13 @@ import inspect
 import io
 import pickle
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 from .faults import ignoring
 from .schedule import Schedule, TorchSchedule
-from .store.names import Output
+from .store.names import Output, absolute
 from .text import suggestion
 
 
@@ -79,6 +79,10 @@ class Settings:
     sample_stacks: bool
     quiet: bool
     peak_flops: float | None = None
+    # Where relative folders start, since the job may change its directory.
+    directory: str = field(default_factory=lambda: absolute("."))
+    # Equal in all processes that one `loopprof run` has started.
+    command: str = ""
     # The arguments that did not survive pickling, if this Profiler is a copy.
     lost: tuple[str, ...] = ()
 

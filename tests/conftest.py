@@ -1,7 +1,10 @@
+import gc
 import logging
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -12,6 +15,7 @@ from hypothesis import settings
 
 from composer_loopprof.store import frames
 from composer_loopprof.store.schema import Chunk
+from tests.support import warm
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # A shell starts a background job with SIGINT ignored, which the jobs under test would inherit.
@@ -20,7 +24,23 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-collect_ignore = [] if find_spec("composer") else ["under_composer"]
+# `make soak`, `make bench` and `make test-libraries` run the first two.
+collect_ignore = ["benchmarks", "libraries", *([] if find_spec("composer") else ["under_composer"])]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from tests.support.scheduling import ByFileOrFolder
+
+    config.option.loadscopereorder = False
+    return ByFileOrFolder(config, log)
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        from tests.support.scheduling import place_in_line
+
+        items.sort(key=place_in_line)
 
 
 def pytest_runtest_setup(item):
@@ -36,12 +56,28 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="module")
+def with_a_small_heap():
+    """Hides the trainers' millions of objects, which each collection or search of the heap would walk."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
 def on_a_free_machine():
-    """Other tests compete for the cores, which is no finding of the job under test."""
+    """Plants counters in which a real job never waits for a core, as other tests compete for them."""
+    from composer_loopprof.analysis.cpu import CoreTime
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("composer_loopprof.analysis.findings.cpu.LEAST_LOST_S", float("inf"))
+        patch.setattr("composer_loopprof.analysis.cpu.CoreTime", lambda running, _: CoreTime(running, 0.0))
         yield
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    """Runs a program in a process that has imported torch already."""
+    with warm.having_imported("torch._dynamo", "composer_loopprof.profiler") as run:
+        yield run
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +99,17 @@ class Clock:
 
     def advance(self, seconds):
         self._planted_ns += round(seconds * 1e9)
+
+
+@pytest.fixture
+def scratch(monkeypatch, tmp_path_factory):
+    """The folder for temporary files, of this process and those that it starts."""
+    folder = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield folder
+    for copy in folder.glob("loopprof-*"):  # or pytest's exit would name each run that was not uploaded
+        shutil.rmtree(copy, ignore_errors=True)
 
 
 @pytest.fixture
@@ -118,7 +165,21 @@ def loopprof(capsys):
 
 @pytest.fixture(scope="session")
 def gpu_traces():
-    folder = os.environ.get("LOOPPROF_GPU_TRACES")
+    return folder_in("LOOPPROF_GPU_TRACES", "the public GPU traces")
+
+
+@pytest.fixture(scope="session")
+def h100_runs():
+    return folder_in("LOOPPROF_H100_RUNS", "the runs that were recorded on an H100")
+
+
+@pytest.fixture(scope="session")
+def hang_dumps():
+    return folder_in("LOOPPROF_HANG_DUMPS", "NVIDIA's flight recorder dumps")
+
+
+def folder_in(variable, contents):
+    folder = os.environ.get(variable)
     if not folder or not Path(folder).is_dir():
-        pytest.skip("LOOPPROF_GPU_TRACES does not name a folder of the public GPU traces")
+        pytest.skip(f"{variable} does not name a folder of {contents}")
     return Path(folder)

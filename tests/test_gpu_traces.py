@@ -32,7 +32,7 @@ def test_figures(gpu_traces, loopprof, name, steps, kernels, kernel_ms, busy_ms,
     milliseconds = [1000 * gpu[key] for key in ("kernel_s", "busy_s", "communication_s")]
     assert milliseconds == approx([kernel_ms, busy_ms, collective_ms], abs=0.005)
     assert 0 <= gpu["exposed_communication_s"] <= gpu["communication_s"] + 1e-9
-    assert trace["kernels"][0]["name"][:20] in loopprof("report", path)[1]
+    assert trace["kernels"][0]["short_name"][:15] in loopprof("report", path)[1]
 
 
 def test_repairs_put_torch_tb_profilers_numbers_right(gpu_traces, tmp_path):

@@ -1,1 +1,1 @@
-"""Pure functions from what was recorded to statistics and conclusions."""
+"""From what was recorded to statistics and conclusions."""

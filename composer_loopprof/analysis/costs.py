@@ -11,12 +11,10 @@ from ..phases import PHASES
 from ..text import counted, duration
 from ..traces.digest import Digest
 from .patterns import ENOUGH_S, LEAST_MEDIAN_S, LEAST_REPEATED_S, Spikes, spikes_in
-from .quantiles import median, quantile
 from .streams import Stream
 
 # A smaller part of a stream can give no finding, so its series is not kept.
 _LEAST_SHARE = 0.01
-_DATA = PHASES.index("data")
 
 
 @dataclass(eq=False)
@@ -39,6 +37,15 @@ class Cost:
     @property
     def usual(self) -> np.ndarray:
         return self.seconds[self.stream.is_usual].astype(np.float64)
+
+    @cached_property
+    def measured_s(self) -> float:
+        return float(self.seconds.sum(dtype=np.float64))
+
+    def holds(self, place: tuple[str, ...]) -> bool:
+        """Tells whether a trace's phase, with the callbacks and markers inside it, lies in this part."""
+        is_named = self.kind == "phase" or any(name.startswith(f"{self.name}.") for name in place[1:])
+        return place[0] == self.phase and is_named
 
     @cached_property
     def spikes(self) -> Spikes | None:
@@ -76,8 +83,8 @@ class Cost:
     def steady_s(self) -> float:
         """Its time in steps without the rare spikes, or 0 if a busy machine could account for it."""
         usual = self.seconds[self.stream.is_usual]
-        typical = quantile(usual, 0.5 if len(usual) >= 30 else 0.25)
-        high = quantile(usual, 1 - self.rare_share)
+        typical = np.quantile(usual, 0.5 if len(usual) >= 30 else 0.25)
+        high = np.quantile(usual, 1 - self.rare_share)
         seconds = self.stream.in_steps_s(np.minimum(self.seconds, high))
         is_large = typical >= LEAST_MEDIAN_S or high >= LEAST_REPEATED_S or seconds >= ENOUGH_S
         return seconds if is_large or self.has_frequent_spikes else 0.0
@@ -85,11 +92,11 @@ class Cost:
     def describe_uneven(self, purpose: str = "") -> str | None:
         """Says how long it takes in which steps. Gives None if one mean describes them all."""
         usual = self.usual
-        if median(usual) >= 0.75 * usual.mean():
+        if np.median(usual) >= 0.75 * usual.mean():
             return None
         is_long = usual > usual.mean()
         long, short = duration(usual[is_long].mean()), duration(usual[~is_long].mean())
-        steps = f"{is_long.sum():,} of {counted(len(is_long), 'step')} compared"
+        steps = f"{is_long.sum():,} of {counted(len(is_long), 'usual step')}"
         return f"{long}{purpose} in {steps}, and {short} in the others"
 
 
@@ -104,10 +111,10 @@ def callback_costs(stream: Stream, least_s: float = 0.0) -> Iterator[Cost]:
             by_name[label.name, label.phase].append(index)
     for (name, phase), labels in by_name.items():
         tables = (stream.record.calls[label] for label in labels if label in stream.record.calls)
-        if not stream.is_paced_by_device and sum(table["seconds"].sum() for table in tables) < least_s:
+        if not stream.is_on_device and sum(table["seconds"].sum() for table in tables) < least_s:
             continue  # short even with all streams' calls, which are quick to add up
         seconds, by_event = np.zeros(len(stream.rows), np.float32), {}
-        for calls in filter(None, map(stream.paced_callback, labels)):
+        for calls in filter(None, map(stream.callback_calls, labels)):
             seconds += stream.per_row(calls)
             by_event[calls.label.event] = calls.seconds.sum(dtype=np.float64)
         if by_event and seconds.sum() >= least_s:
@@ -122,11 +129,11 @@ def costs_of(stream: Stream, digest: Digest) -> list[Cost]:
     costs = [cost for cost in callback_costs(stream, least) if cost.phase not in ("checkpoint", "profiler")]
     callbacks = costs.copy()
     for name in (name for name in PHASES if name != "profiler"):
-        seconds = stream.paced[:, PHASES.index(name)]
-        if name == "data" and stream.is_paced_by_device:
+        seconds = stream.own_seconds(name)
+        if name == "data" and stream.is_on_device:
             # Data wait is lost only once the GPU has run out of queued work, the loader's own included.
             idle = (seconds - stream.is_step * _loader_kernels_s(digest)).clip(0)
-            seconds = np.minimum(idle, stream.phases[:, _DATA])
+            seconds = np.minimum(idle, stream.host.phase("data"))
         for callback in (cost for cost in callbacks if cost.phase == name):
             seconds -= callback.seconds
         if seconds.sum() >= least:
@@ -157,10 +164,10 @@ def _take_out(pauses: np.ndarray, costs: list[Cost], stream: Stream) -> np.ndarr
     if not len(rows) or not costs:
         return taken
     is_calm, wanted = stream.is_usual & (pauses == 0), pauses[rows]
-    if stream.is_paced_by_device and is_calm.any():  # queued work covers a pause of the host's
-        usual_s = median(stream.seconds[is_calm]) * stream.is_step[rows]
-        wanted = np.minimum(wanted, (stream.seconds[rows] - usual_s).clip(0))
-    levels = np.array([median(cost.seconds[is_calm]) if is_calm.any() else 0 for cost in costs])
+    if stream.is_on_device and is_calm.any():  # queued work covers a pause of the host's
+        usual_s = np.median(stream.times.seconds[is_calm]) * stream.is_step[rows]
+        wanted = np.minimum(wanted, (stream.times.seconds[rows] - usual_s).clip(0))
+    levels = np.array([np.median(cost.seconds[is_calm]) if is_calm.any() else 0 for cost in costs])
     seconds = np.array([cost.seconds[rows] for cost in costs]).clip(0)
     excess = seconds - np.outer(levels, stream.is_step[rows])
     best_fit = (np.abs(excess - wanted) + wanted * (seconds < 0.99 * wanted)).argmin(axis=0)
@@ -184,7 +191,7 @@ def split_epoch_starts(data: Cost) -> tuple[np.ndarray, np.ndarray]:
     rest = np.where(stream.is_step, data.seconds, 0)
     others = data.seconds[stream.is_usual & ~stream.is_first]
     if len(others):
-        long_wait = quantile(others, 1 - data.rare_share)
+        long_wait = np.quantile(others, 1 - data.rare_share)
         extra = np.where(rest[firsts] > 2 * long_wait, rest[firsts] - others.mean(), 0).clip(0)
     else:  # each pass has one step, so only the loader's settings tell what it waits for
         extra = rest[firsts] if stream.restarts_workers else np.zeros(len(firsts))

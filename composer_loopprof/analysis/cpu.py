@@ -39,6 +39,8 @@ class CpuUse:
     node_cores: int
     quota: float | None
     torch_threads: int
+    # The cores that the workers share, if those are fewer than the workers and than the loop's.
+    worker_cores: int | None
 
     @property
     def own(self) -> float:
@@ -57,7 +59,7 @@ def cpu_use(stream: Stream) -> CpuUse | None:
     if not limits or len(times) < _LEAST_READINGS:
         return None
     # A reading covers the time since the one before, and they come less often as the run goes on.
-    every = record.samples["time"][record.samples["counter"] == COUNTERS.index(("cpu/loop", "cpu_percent"))]
+    every = record.counters["time"][record.counters["counter"] == COUNTERS.index(("cpu/loop", "cpu_percent"))]
     pauses = np.diff(every, prepend=2 * every[0] - every[1])
     pauses = pauses.clip(1e-3, max(1e-3, 2 * np.quantile(pauses, 0.9)))  # not the time between calls
 
@@ -69,6 +71,8 @@ def cpu_use(stream: Stream) -> CpuUse | None:
     def core_time(name: str) -> CoreTime:
         return CoreTime(mean(name, "cpu_percent"), mean(name, "waiting_percent"))
 
+    worker_cores = limits[-1].get("worker_cores") or 0
+    are_confined = 0 < worker_cores < min(stream.loader.get("num_workers", 0), limits[-1]["cores"])
     return CpuUse(
         loop=core_time("cpu/loop"),
         threads=core_time("cpu/threads"),
@@ -79,4 +83,5 @@ def cpu_use(stream: Stream) -> CpuUse | None:
         node_cores=limits[-1]["node_cores"] or limits[-1]["cores"],
         quota=limits[-1]["quota"],
         torch_threads=limits[-1]["threads"],
+        worker_cores=worker_cores if are_confined else None,
     )

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..phases import PHASES
 from ..store.reader import AttemptSpan
-from ..store.schema import Header, StartUp
+from ..store.schema import IN_TRAINING, Header, StartUp
 from .streams import Stream
 
 PARTS = ("start_up", "compile", "steps", "repeated", "evaluation", "checkpoint", "downtime", "other")
 # These hosts count steps from 0 again if the user's own code restores the weights.
 _HOSTS_WITHOUT_CHECKPOINTS = ("plain", "emloop", "fastai", "ignite")
-_CHECKPOINT, _PROFILER = PHASES.index("checkpoint"), PHASES.index("profiler")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class _Rows:
 
     def __init__(self, streams: list[Stream]) -> None:
         record = streams[0].record
-        self._starts = record.rows.columns["start"]
+        self._starts = record.rows["start"]
         names = ("compile", "checkpoint", "evaluation")
         self._parts = {name: np.zeros(len(record.rows), np.float32) for name in names}
         self._steps = np.zeros(len(record.rows), np.float32)
@@ -64,19 +62,23 @@ class _Rows:
             self._add(stream, is_main=stream.trains or not has_training)
 
     def _add(self, stream: Stream, is_main: bool) -> None:
-        at, checkpoint = stream.positions, stream.phases[:, _CHECKPOINT]
-        rest = (stream.host_seconds.astype(np.float32) - checkpoint - stream.phases[:, _PROFILER]).clip(0)
+        at, checkpoint = stream.positions, stream.host.phase("checkpoint")
+        rest = (stream.host.seconds.astype(np.float32) - checkpoint - stream.host.phase("profiler")).clip(0)
         self._parts["checkpoint"][at] = checkpoint
         if compiles := list(map(stream.per_row, stream.calls("compile"))):
             self._parts["compile"][at] = compiling = np.minimum(rest, sum(compiles))
             rest -= compiling
-        if not is_main:
-            self._parts["evaluation"][at] = rest
+        if stream.is_rollout and not is_main:
+            self._steps[at], self._is_step[at] = rest * stream.is_step, stream.is_step
+        elif not is_main:
+            if (is_for_training := stream.quantity(IN_TRAINING)) is not None:
+                self._steps[at] = rest * is_for_training
+            self._parts["evaluation"][at] = rest - self._steps[at]
         elif stream.step_count:
             self._steps[at], self._is_step[at] = rest * stream.is_step, stream.is_step
             self._is_repeated[at] = _is_repeated(stream)
             for row in stream.attempts_first_steps:
-                self._first_step_s[int(at[row])] = max(0.0, float(rest[row]) - stream.usual_step_s)
+                self._first_step_s[int(at[row])] = max(0.0, float(rest[row]) - stream.median_step_s)
 
     def account(
         self, attempt: AttemptSpan, start_up: StartUp, rows: slice, earlier: AttemptSpan | None
@@ -89,7 +91,7 @@ class _Rows:
             first = int(self._is_step[rows].argmax())
             first_began, first_step_s = (
                 self._starts[rows.start + first],
-                self._first_step_s[rows.start + first],
+                self._first_step_s.get(rows.start + first, 0.0),  # a first rollout may well be longer
             )
             steps[first] -= first_step_s
         before_s = sum(_sum(seconds[rows][:first]) for seconds in self._parts.values())

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from .quantiles import lower_quantile, median, quantile
 from .streams import Stream
 
 # A busy machine takes the CPU away for some milliseconds at a time. A median above this is not that.
@@ -31,12 +30,12 @@ class Spikes:
 
 def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
     """Finds the steps in which a part took much longer than usual, unless a busy machine could do that."""
-    usual, usual_step = seconds[stream.is_usual], stream.usual_step_s
+    usual, usual_step = seconds[stream.is_usual], stream.median_step_s
     least = max(_LEAST_SPIKE_S, usual_step / 2)
     if usual.max() - usual.min() < least:  # as in most parts, which spares the rest
         return None
     is_judged = stream.is_step & ~stream.is_start_up & ~stream.has_compiled
-    extra = np.where(is_judged, seconds - median(usual), 0)
+    extra = np.where(is_judged, seconds - np.median(usual), 0)
     is_slowed = stream.is_traced & ~stream.is_usual
     if is_slowed.any():
         extra[is_slowed] -= max(0.0, np.median(extra[is_slowed]))
@@ -63,8 +62,9 @@ def spikes_in(stream: Stream, seconds: np.ndarray) -> Spikes | None:
     # A busy machine hits each part of a step in proportion to its length.
     size = max(least, LEAST_REPEATED_S)
     hits = int((sizes >= size).sum())
-    slow_steps = int((stream.seconds[stream.is_usual] >= usual_step + size).sum())
-    quiet_share = quantile(usual, 0.25) / max(quantile(stream.seconds[stream.is_usual], 0.25), 1e-9)
+    steps = stream.times.seconds[stream.is_usual]
+    slow_steps = int((steps >= usual_step + size).sum())
+    quiet_share = float(np.quantile(usual, 0.25) / max(np.quantile(steps, 0.25), 1e-9))
     if hits >= 3 and _is_beyond_chance(hits, max(hits, slow_steps), max(0.05, quiet_share)):
         return among(extra >= size)
     return among(extra >= alone) if sizes[-1] >= alone else None
@@ -101,7 +101,7 @@ def period_of(steps: np.ndarray) -> int | None:
 
 def levels_of(series: np.ndarray, parts: int, share: float = 0.25) -> np.ndarray:
     """Gives a low quantile of each of the series' equal parts, since whatever disturbs a run only adds."""
-    return np.array([lower_quantile(part, share) for part in np.array_split(series, parts)])
+    return np.array([np.quantile(part, share, method="lower") for part in np.array_split(series, parts)])
 
 
 def trend_score(series: np.ndarray) -> float:

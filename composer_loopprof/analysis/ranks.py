@@ -7,6 +7,7 @@ in waiting. So the time in which ranks may be waiting is set aside, and the rest
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,13 @@ class RankSteps:
     steps: np.ndarray  # step numbers
     # Ranks by steps: the seconds by which a rank was later than its peers. NaN where it has no such step.
     lateness: np.ndarray
+    # By rank, the means over its usual steps of a step's time and of its lateness.
+    paces: dict[int, "Pace"]
+
+
+class Pace(NamedTuple):
+    step_s: float
+    late_s: float
 
 
 class Peers:
@@ -48,7 +56,7 @@ class Peers:
         shape = (len(ranks), len(self.rows))
         self.seconds = {phase: np.zeros(shape, np.float32) for phase in _ORDER}
         self.is_present = np.zeros(shape, bool)
-        # Tracing on one rank slows them all.
+        # A step that is unusual on one rank, as when that traces or compiles, is slow on all.
         self.is_disturbed = np.zeros(len(self.rows), bool)
         self.nodes = [""] * len(ranks)
 
@@ -61,11 +69,11 @@ class Peers:
         self.is_present[index] = is_present = keys[own] == self._keys
         own = own[is_present]
         rows, firsts = slice(steps[-1] + 1), np.r_[0, steps[:-1] + 1]
-        with_gaps = np.transpose([np.add.reduceat(one[rows], firsts)[own] for one in stream.paced.columns])
+        with_gaps = np.transpose([np.add.reduceat(one[rows], firsts)[own] for one in stream.times.phases.T])
         for phase, seconds in self.seconds.items():
             seconds[index, is_present] = with_gaps[:, PHASES.index(phase)]
         was_saving = with_gaps[:, _PROFILER] > 0.1 * with_gaps.sum(axis=1)
-        self.is_disturbed[is_present] |= stream.is_traced[steps[own]] | was_saving
+        self.is_disturbed[is_present] |= ~stream.is_usual[steps[own]] | was_saving
         self.nodes[index] = stream.record.header.node
 
     @cached_property
@@ -81,12 +89,8 @@ class Peers:
     @cached_property
     def lateness(self) -> dict[str, np.ndarray]:
         """By phase, the seconds by which each rank's own work took longer than the middle rank's."""
-        # Composer's collectives are all between its events. Without a timed backward, DDP's are in `other`.
-        header = self.stream.record.header
-        is_declared = (
-            header.collectives_in_other or header.host == "composer"
-        )  # older folders have only the name
-        other_waits = is_declared or not self.seconds["backward"].any()
+        # Without a timed backward, DDP's collectives are in `other`.
+        other_waits = self.stream.record.header.collectives_in_other or not self.seconds["backward"].any()
         set_aside = {"backward": True, "other": other_waits, "data": self.stream.loader.get("dispatched")}
         lateness, so_far = {}, np.zeros(self.is_present.shape, np.float32)
         for phase, seconds in self.seconds.items():
@@ -107,7 +111,11 @@ class Peers:
         total = np.where(self.is_present, np.float32(0), np.float32(np.nan))
         for seconds in self.lateness.values():
             total += seconds.clip(0)
-        return RankSteps(self.ranks, self.stream.numbers[self.rows], total)
+        counts = (is_counted := self.is_present & self.is_usual).sum(axis=1)
+        steps_s = sum(seconds.sum(axis=1, where=is_counted) for seconds in self.seconds.values())
+        means = np.transpose([steps_s, total.sum(axis=1, where=is_counted)]) / counts.clip(1)[:, None]
+        paces = {rank: Pace(*means[at].tolist()) for at, rank in enumerate(self.ranks) if counts[at]}
+        return RankSteps(self.ranks, self.stream.numbers[self.rows], total, paces)
 
 
 def _may_be_waiting(excess: np.ndarray, lateness: np.ndarray) -> np.ndarray:

@@ -44,12 +44,21 @@ class CallRow(TimedRow, total=False):
     phase: str
 
 
+class Where(TypedDict):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
+
+
 class SlowStepRow(TypedDict):
     step: int
     epoch: int
     seconds: float
     device_s: float | None
     cause: str
+    where: Where | None  # the line that made it slow, if the stack samples tell
     traced: bool
     start_up: bool
 
@@ -59,6 +68,14 @@ class WorkRow(TypedDict):
     phase: str | None
     count: int
     self_s: float
+
+
+class KernelRow(WorkRow):
+    """The operator and the module are those that launched most of its time."""
+
+    short_name: str
+    operator: str | None
+    module: str | None
 
 
 class ModuleRow(TypedDict):
@@ -74,6 +91,7 @@ class ModuleRow(TypedDict):
 class Throughput(TypedDict):
     samples_per_s: float | None
     tokens_per_s: float | None
+    generated_tokens_per_s: float | None
     padding_share: float | None
     flops_per_step: float | None
     flops_per_s: float | None
@@ -92,6 +110,7 @@ class HotLine(TypedDict):
     calls: str | None  # the library call beneath it
     seconds: float
     waiting_s: float | None  # the part of `seconds` in which it did not compute
+    samples: int  # how many `seconds` rests on
 
 
 class RateRow(TypedDict):
@@ -109,6 +128,27 @@ class FlopCount(TypedDict):
     rates: list[RateRow]
 
 
+class RooflineRow(TypedDict):
+    """An operator's or a module's work on the GPU in all traced steps."""
+
+    name: str
+    count: int
+    seconds: float
+    share: float
+    flops_per_s: float | None
+    limit: str | None  # compute or memory
+    nearness: float | None  # the least time at the card's limits, as a share of the time taken
+
+
+class Roofline(TypedDict):
+    card: str | None
+    not_checked: str | None  # why the rest is empty
+    # Of a step: near the limit of `compute` or of `memory`, `far` from both, `unknown`, and the `rest`.
+    shares: dict[str, float] | None
+    operators: list[RooflineRow]
+    modules: list[RooflineRow]
+
+
 class StreamReport(TypedDict, total=False):
     """A stream's part of the report. Plain traces have only the first four keys and the traced work."""
 
@@ -119,6 +159,7 @@ class StreamReport(TypedDict, total=False):
     step_definition: str  # what `loopprof run` took for a step
     traced_steps: int
     wall_s: float
+    step_s: float | None  # the step time that every view shows
     step: TimedRow
     phases: dict[str, PhaseRow]
     callbacks: list[CallRow]
@@ -132,8 +173,9 @@ class StreamReport(TypedDict, total=False):
     throughput: Throughput
     modules: list[ModuleRow]
     flop_count: FlopCount
+    roofline: Roofline
     operators: list[WorkRow]
-    kernels: list[WorkRow]
+    kernels: list[KernelRow]
     gpu: GpuTotals | None
 
 
@@ -145,12 +187,11 @@ class CollectiveRow(TypedDict):
     last_rank: int
 
 
-class Where(TypedDict):
-    """A line of the user's code."""
+class Fix(TypedDict):
+    """A change as data, such as {"id": "num_workers", "value": 4}."""
 
-    file: str
-    line: int
-    function: str
+    id: str
+    value: bool | int | str
 
 
 class FindingRow(TypedDict):
@@ -161,9 +202,51 @@ class FindingRow(TypedDict):
     seconds: float
     evidence: str
     advice: str
+    fix: Fix | None
     where: Where | None
     module: str | None
     expected_step_s: float | None
+
+
+class ErrorRow(TypedDict):
+    """What ended a job. One that came after the loop has no stream, step or phase."""
+
+    type: str | None
+    stream: str | None
+    step: int | None
+    phase: str | None
+    where: Where | None
+    module: str | None
+
+
+class MemorySource(TypedDict):
+    """What one module holds at the peak from one line. The model itself has the empty name."""
+
+    bytes: int
+    module: str | None
+    where: Where | None
+
+
+class MemoryRow(TypedDict):
+    """The peak of the tensors on the job's device. The parts add up to it."""
+
+    device: str
+    limit_bytes: int | None
+    peak_bytes: int
+    reserved_bytes: int | None
+    phase: str | None
+    batch: int | None
+    largest_batch: int | None
+    parts: dict[str, int]  # parameters, gradients, optimizer, activations and other
+    sources: list[MemorySource]
+
+
+class HangRow(TypedDict):
+    """What a job waits for. One whose ranks wait for no other has neither collective nor group."""
+
+    collective: str | None
+    group: str | None
+    missing_ranks: list[int]
 
 
 class RunName(TypedDict):
@@ -196,6 +279,7 @@ class Overhead(TypedDict):
     share: float | None
     saving_s: float
     traced_steps_s: float | None
+    after_tracing_s: float | None
     start_and_end_s: float | None
     timing_s: float
     sampling_s: float | None
@@ -224,6 +308,8 @@ class Report(TypedDict, total=False):
     format: int
     run: RunFacts | None
     state: str | None  # running, stuck, finished, failed or gone
+    error: ErrorRow | None
+    hang: HangRow | None
     streams: dict[str, StreamReport]
     findings: list[FindingRow]
     traces: list[TraceRow]
@@ -232,6 +318,7 @@ class Report(TypedDict, total=False):
     overhead: Overhead
     compiles: list[CompileRow] | None
     lifetime: Lifetime | None
+    memory: MemoryRow | None
     damage: list[str]
     not_checked: list[str]
     trace: StreamReport
@@ -240,3 +327,8 @@ class Report(TypedDict, total=False):
 
 def empty_report(warnings: list[str]) -> Report:
     return Report(format=REPORT_FORMAT, run=None, streams={}, findings=[], traces=[], warnings=warnings)
+
+
+def streams_in(report: Report) -> list[tuple[str | None, StreamReport]]:
+    """Gives each stream with its name. Plain traces count as one stream, which has none."""
+    return [(None, report["trace"])] if "trace" in report else [*report["streams"].items()]

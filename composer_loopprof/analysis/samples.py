@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..phases import PHASES
-from ..store.columns import Table
 from ..store.schema import ACTIVITY_UNKNOWN, WAITING
 from .report import Where
 from .stacks import Blame, blame
@@ -18,7 +17,9 @@ if TYPE_CHECKING:
 
 # Samples that cover less of a phase than this do not speak for the rest of it.
 _LEAST_COVERAGE = 0.5
-_DATA, _PROFILER = PHASES.index("data"), PHASES.index("profiler")
+# A row is long in a phase from this many times the mean. Long rows are alike within the next factor.
+_LONG, _ALIKE = 2, 4
+_PROFILER = PHASES.index("profiler")
 _ENTRY = np.dtype(
     [
         ("row", "i8"),  # among the stream's
@@ -55,7 +56,8 @@ class Line:
     @property
     def waits(self) -> bool:
         """Whether it mostly waits, for I/O or a lock, and does not compute."""
-        return 2 * (self.waiting_s or 0) > self.seconds
+        # On a busy machine, a sleeper that has woken and has no core yet looks as if it ran.
+        return self.calls == "time.sleep" or 2 * (self.waiting_s or 0) > self.seconds
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, chosen: np.ndarray) -> "Samples":
+    def __getitem__(self, chosen: np.ndarray | slice) -> "Samples":
         return Samples(self.entries[chosen], self.blames, self.sources)
 
     @property
@@ -131,13 +133,21 @@ def samples_of(stream: "Stream") -> Samples:
     blames = {
         stack: blame(record.stacks[stack]) for stack in {*loop["stack"].tolist(), *workers["stack"].tolist()}
     }
+    _scale_to_the_timings(loop, stream, blames)
     is_wait = Samples(loop, blames, {}).have(lambda one: one.waits_for_workers)
     workers = _in_place_of_waits(stream, workers, loop, is_wait)
     entries = np.concatenate([loop, workers])
     return Samples(entries[entries["seconds"] > 0], blames, record.sources)
 
 
-def _entries(table: Table, rows: np.ndarray) -> np.ndarray:
+def samples_of_row(stream: "Stream", row: int) -> Samples:
+    """Gives one row's samples. They divide that row's phases, and stand for no other row."""
+    samples = stream.stacks[stream.stacks.entries["row"] == row]
+    samples.entries["seconds"] *= _scales(samples.entries["phase"], samples.entries, stream.host.phases[row])
+    return samples
+
+
+def _entries(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     entries = np.zeros(len(table), _ENTRY)
     entries["label"] = entries["marker"] = -1
     for column in set(_ENTRY.names or ()).intersection(table.dtype.names or ()):
@@ -147,22 +157,45 @@ def _entries(table: Table, rows: np.ndarray) -> np.ndarray:
 
 
 def _of_loop(stream: "Stream") -> np.ndarray:
-    """Gives the loop's samples. Each phase's time is known exactly, so they only divide it."""
     rows, table = stream.entries("stack_samples")
     entries = _entries(table, rows)
     entries["phase"] = np.array([label.phase for label in stream.record.labels], int)[entries["label"]]
-    entries = entries[entries["phase"] != _PROFILER]
-    if not len(entries):
-        return entries
-    # Usual steps, other steps and the time between steps each have a mix of their own.
+    return entries[entries["phase"] != _PROFILER]
+
+
+def _scale_to_the_timings(entries: np.ndarray, stream: "Stream", blames: dict[int, Blame]) -> None:
+    """Each phase's and callback's time is known exactly, so the loop's samples only divide it."""
+    # Usual steps, other steps and the time between steps each have a mix of their own, and so do long rows.
     kinds = stream.is_step.astype(np.int8) + stream.is_usual
-    for kind in range(3):
-        timed = np.array([column[kinds == kind].sum(dtype=np.float64) for column in stream.phases.columns])
-        chosen = np.flatnonzero(kinds[entries["row"]] == kind)
-        phases = entries["phase"][chosen]
-        sampled = np.bincount(phases, entries["seconds"][chosen], len(PHASES))
-        entries["seconds"][chosen] *= np.minimum(timed / sampled.clip(1e-9), 1 / _LEAST_COVERAGE)[phases]
-    return entries
+    for phase in np.unique(entries["phase"]):
+        is_chosen, timed = entries["phase"] == phase, stream.host.phases[:, phase]
+        own = entries[is_chosen]
+        means = np.bincount(kinds, timed) / np.bincount(kinds).clip(1)
+        sizes = np.ceil(np.emath.logn(_ALIKE, (timed / (_LONG * means).clip(1e-9)[kinds]).clip(1)))
+        groups = 3 * sizes.astype(int) + kinds
+        own["seconds"] *= _scales(groups[own["row"]], own, np.bincount(groups, timed))
+        # A line that was seen in one long row may have run only there.
+        is_single = (sizes[own["row"]] > 0) & _are_in_one_row(own, blames)
+        own["seconds"][is_single] *= _scales(own["row"], own, timed).clip(max=1)[is_single]
+        entries[is_chosen] = own
+    for label in np.unique(entries["label"]).tolist():
+        if stream.record.labels[label].kind == "callback" and (calls := stream.calls_of(label)):
+            is_chosen = entries["label"] == label
+            sampled_s = max(entries["seconds"][is_chosen].sum(), 1e-9)
+            entries["seconds"][is_chosen] *= min(1.0, calls.seconds.sum(dtype=np.float64) / sampled_s)
+
+
+def _scales(groups: np.ndarray, entries: np.ndarray, timed: np.ndarray) -> np.ndarray:
+    """Gives the factor for each entry that makes its group add up to the group's measured time."""
+    sampled = np.bincount(groups, entries["seconds"])[groups]
+    return np.minimum(timed[groups] / sampled.clip(1e-9), 1 / _LEAST_COVERAGE)
+
+
+def _are_in_one_row(entries: np.ndarray, blames: dict[int, Blame]) -> np.ndarray:
+    """Gives the mask of the entries whose line was seen in no other row."""
+    lines = [(blames[stack].file, blames[stack].line) for stack in entries["stack"].tolist()]
+    rows = Counter(line for line, _ in set(zip(lines, entries["row"].tolist(), strict=True)))
+    return np.array([rows[line] == 1 for line in lines])
 
 
 def _of_workers(stream: "Stream") -> np.ndarray:
@@ -173,7 +206,7 @@ def _of_workers(stream: "Stream") -> np.ndarray:
     order = np.argsort(starts, kind="stable")
     positions = order[(np.searchsorted(starts, table["time"], "right", sorter=order) - 1).clip(0)]
     is_mine = np.isin(positions, stream.positions)
-    entries = _entries(table.where(is_mine), np.searchsorted(stream.positions, positions[is_mine]))
+    entries = _entries(table[is_mine], np.searchsorted(stream.positions, positions[is_mine]))
     entries["in_worker"] = True
     return entries
 
@@ -192,7 +225,8 @@ def _in_place_of_waits(
     ahead = max(1, stream.loader.get("num_workers", 1)) * stream.loader.get("prefetch_factor", 2)
     first, last = workers["row"], np.minimum(workers["row"] + ahead + 1, len(stream.rows))
     waits, times = (
-        np.r_[0, np.cumsum(one, dtype=np.float64)] for one in (stream.phases[:, phase], stream.seconds)
+        np.r_[0, np.cumsum(one, dtype=np.float64)]
+        for one in (stream.host.phases[:, phase], stream.times.seconds)
     )
     workers["seconds"] *= (waits[last] - waits[first]) / (times[last] - times[first]).clip(1e-9)
     moved_s = min(waited_s, busy_s) if workers["seconds"].any() else 0.0  # they also take time to start

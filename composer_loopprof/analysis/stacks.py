@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ..store.schema import NATIVE, OPERATOR, UNNAMED, Frame, Stack
+from ..whose_code import TRAINER_PACKAGES
 
-_TRAINERS = {"composer", "lightning", "pytorch_lightning", "ignite", "fastai", "emloop", "transformers"}
 _TRAINERS_ENTRY = re.compile(
     r"(^|Trainer\.|Engine\.|Learner\.|MainLoop\.)"
     r"(fit\w*|fine_tune|train|run\w*|eval|evaluate|validate|test|predict)$"
 )
+_LOADERS = ("torch", "torchdata")
 _PLUMBING = {
-    "torch",
+    *_LOADERS,
     "multiprocessing",
     "threading",
     "queue",
@@ -25,7 +26,7 @@ _PLUMBING = {
 _WRAPPER = re.compile(r"(^|\.)(_[a-zA-Z]\w*|\w*wrap\w*|inner\w*|decorat\w*|new_func|__call__|<\w+>)$")
 _MODEL_FILES = re.compile(r"torch/(nn|autograd|optim|amp|distributed|_dynamo|_inductor|_functorch)/")
 _FILES_OF_NO_ARITHMETIC = re.compile(
-    r"torch/(serialization|utils/(data|tensorboard)|cuda/memory)|torchmetrics/"
+    r"torch/(serialization|utils/(data|tensorboard)|cuda/memory)|torchmetrics/|torchdata/"
 )
 _FETCHER = re.compile(r"torch.utils.data._utils.fetch")  # with either kind of slash
 _TENSOR_PACKAGES = ("torch", "einops", "triton", "flash_attn", "xformers", "apex", "deepspeed", "accelerate")
@@ -59,7 +60,7 @@ def blame(stack: Stack) -> Blame:
     """Picks the deepest line of the user's own code, or else the deepest one of a library that says much."""
     at = _position(stack)
     frame, beneath = stack[at], stack[at + 1 :]
-    waits = any(one.function.endswith("_get_data") and one.package == "torch" for one in beneath or stack)
+    waits = any(one.function.endswith("_get_data") and one.package in _LOADERS for one in beneath or stack)
     return Blame(
         frame.file, frame.line, _name(frame), not frame.package, _calls(beneath), _work(beneath), waits
     )
@@ -76,7 +77,11 @@ def _position(stack: Stack) -> int:
 
 def _is_trainers_entry(beneath: Stack) -> bool:
     """Whether the line above only starts a trainer, as `trainer.fit()` does. All time lies under that."""
-    return any(one.package in _TRAINERS and _TRAINERS_ENTRY.search(one.function) for one in beneath[:3])
+    if any(one.function.endswith(".learn") for one in beneath[:1]):  # the usual name among RL libraries
+        return True
+    return any(
+        one.package in TRAINER_PACKAGES and _TRAINERS_ENTRY.search(one.function) for one in beneath[:3]
+    )
 
 
 def _name(frame: Frame) -> str:
@@ -99,7 +104,7 @@ def _past_iterators(frames: list[Frame]) -> list[Frame]:
     fetches = [at for at, frame in enumerate(frames) if _FETCHER.search(frame.file)]
     if fetches and fetches[-1] + 1 < len(frames):
         return frames[fetches[-1] + 1 :]
-    loader = next((at for at, frame in enumerate(frames) if frame.package == "torch"), 0)
+    loader = next((at for at, frame in enumerate(frames) if frame.package in _LOADERS), 0)
     return frames[loader:]
 
 

@@ -5,13 +5,10 @@ from typing import cast
 
 import numpy as np
 
-from .quantiles import quantile
 from .report import Stats
 from .streams import Stream
 
 _SHARES = (0.5, 0.95, 0.99)
-# So many samples fit into a core's cache.
-_CACHED = 2**15
 
 
 def stats(stream: Stream, rows: np.ndarray, seconds: np.ndarray, counts: np.ndarray | None = None) -> Stats:
@@ -24,10 +21,12 @@ def stats(stream: Stream, rows: np.ndarray, seconds: np.ndarray, counts: np.ndar
         return cast(Stats, {**dict.fromkeys(Stats.__annotations__), "count": 0, "total_s": 0.0})
     if counts is not None and counts.max() == 1:
         counts = None
+    seconds = np.ascontiguousarray(seconds)  # a table's column is slow to go through several times
     samples = seconds if counts is None else np.divide(seconds, counts, dtype=np.float64)
     count, total = len(seconds) if counts is None else int(counts.sum()), float(seconds.sum(dtype=np.float64))
     least, most = samples.argmin(), samples.argmax()
-    squares = _squared_deviations(samples, total / count, counts)
+    squares = np.subtract(samples, total / count, dtype=np.float64)
+    squares *= squares
     kept: slice | np.ndarray = slice(None)
     if stream.is_traced.any() and not (is_traced := stream.is_traced[rows]).all():
         kept = ~is_traced
@@ -36,7 +35,9 @@ def stats(stream: Stream, rows: np.ndarray, seconds: np.ndarray, counts: np.ndar
         count=count,
         total_s=total,
         mean_s=total / count,
-        std_s=math.sqrt(squares / (count - 1)) if count > 1 else None,
+        std_s=math.sqrt((squares if counts is None else squares * counts).sum() / (count - 1))
+        if count > 1
+        else None,
         min_s=float(samples[least]),
         min_step=int(stream.numbers[rows[least]]),
         max_s=float(samples[most]),
@@ -47,18 +48,11 @@ def stats(stream: Stream, rows: np.ndarray, seconds: np.ndarray, counts: np.ndar
     )
 
 
-def _squared_deviations(samples: np.ndarray, mean: float, counts: np.ndarray | None) -> float:
-    total = 0.0
-    for start in range(0, len(samples), _CACHED):
-        squares = np.subtract(samples[start : start + _CACHED], mean, dtype=np.float64)
-        squares *= squares
-        total += float((squares if counts is None else squares * counts[start : start + _CACHED]).sum())
-    return total
-
-
 def _percentiles(samples: np.ndarray, counts: np.ndarray | None) -> list[float]:
-    if counts is None:
-        return [quantile(samples, share) for share in _SHARES]
+    if counts is None:  # np.quantile gives the same, but its partitioning is slower than a sort
+        ordered, places = np.sort(samples), np.array(_SHARES) * (len(samples) - 1)
+        low, high = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+        return (low + places % 1 * (high - low)).tolist()
     order = samples.argsort()
     reached = np.cumsum(counts[order])
     return samples[order[np.searchsorted(reached, np.array(_SHARES) * reached[-1])]].tolist()

@@ -11,11 +11,13 @@ from ..store import frames, live
 from ..store.live import STUCK_AFTER_S, Heartbeat
 from ..store.runs import AttemptFile, storage_time
 from ..store.schema import Chunk
+from ..store.upgrade import has_known_state
 
 # Heartbeats come every 2 s. A process that holds the GIL, or is suspended, sends none.
 SILENT_AFTER_S = 10
 # When one rank raises, its launcher kills the others, so `failed` is nearer to the cause than `gone`.
 BY_URGENCY = ("failed", "gone", "silent", "stuck", "running", "finished")
+LIVE = ("running", "stuck", "silent")
 _STATE_AFTER: dict[str, Literal["running", "finished", "failed"]] = {
     "began": "running",
     "finished": "finished",
@@ -29,10 +31,11 @@ class RankStatus:
     state: str  # running, stuck, silent, finished, failed or gone
     beat: Heartbeat
     age_s: float
+    is_spied_on: bool = False  # whether its stack was read from outside, as it sends no heartbeat
 
     @property
     def is_live(self) -> bool:
-        return self.state in ("running", "stuck", "silent")
+        return self.state in LIVE
 
 
 def statuses(attempts: Iterable[AttemptFile], stuck_after_s: float = float("inf")) -> list[RankStatus]:
@@ -59,9 +62,9 @@ def statuses(attempts: Iterable[AttemptFile], stuck_after_s: float = float("inf"
 def launch_statuses(attempts: list[AttemptFile], is_copy: bool = False) -> list[RankStatus]:
     """Gives the statuses that a report shows, or none where they would be a guess.
 
-    Old records do not say how they ended, and a copy from remote storage has neither heartbeats nor ages.
+    A copy from remote storage has neither heartbeats nor ages.
     """
-    if not any(one.header.has_events or live.heartbeat_path(one.path).exists() for one in attempts):
+    if not any(has_known_state(one.path, one.header) for one in attempts):
         return []
     found = statuses(attempts, STUCK_AFTER_S)
     return [] if is_copy and any(status.is_live or status.state == "gone" for status in found) else found
@@ -76,8 +79,6 @@ def job_state(ranks: list[RankStatus]) -> str | None:
 def _from_the_record(attempt: AttemptFile) -> tuple[Heartbeat, float]:
     """Stands in for a heartbeat, which some storage does not take."""
     file = attempt.path.stat()
-    if not attempt.header.has_events:
-        return Heartbeat(state="running"), file.st_mtime
     return _last_word(attempt.path, file.st_size), file.st_mtime
 
 

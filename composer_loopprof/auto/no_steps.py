@@ -32,7 +32,7 @@ class WholeScript:
         recorder.faults.seen["no loop"] = warning
         recorder.faults.unsaved.append(warning)
         with profiler:
-            recorder.timeline.top.own += round(1e9 * sum(sample.seconds for sample in self._samples))
+            recorder.recording.add_unclaimed_time(round(1e9 * sum(one.seconds for one in self._samples)))
             recorder.collector(StackSampler).add_earlier(self._samples)
         streams = profiler.summary().to_dict()["streams"].values()
         lines = [line for stream in streams for line in hot_lines_section(stream)]

@@ -1,6 +1,5 @@
 """Inside a script under `loopprof run`: attaching to each trainer as it is created."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -8,6 +7,8 @@ from typing import Any
 
 from ..faults import print_harmlessly
 from ..hosts import TRAINERS
+from ..imports import own_imports
+from ..stand_ins import stand_in_for
 from ..text import printable
 
 _COMPOSERS_PROFILER = "composer.profiler.profiler"
@@ -27,14 +28,14 @@ class TrainerWatcher:
 
     def imported(self, module: ModuleType) -> None:
         if module.__name__ == _COMPOSERS_PROFILER:
-            _stand_in_for(module.Profiler)
+            _replace_composers(module.Profiler)
         elif kind := getattr(module, TRAINERS[module.__name__][0], None):
             self._attach_after_construction(kind)
 
     def _attach_after_construction(self, kind: Any) -> None:
         construct = kind.__init__
 
-        @functools.wraps(construct)
+        @stand_in_for(construct)
         def construct_and_attach(trainer: Any, /, *args: Any, **kwargs: Any) -> None:
             self._found()
             construct(trainer, *args, **kwargs)
@@ -46,7 +47,8 @@ class TrainerWatcher:
         kind.__init__ = construct_and_attach
 
     def _attach(self, trainer: Any) -> None:
-        from ..hosts.base.adapter import adapter_on
+        with own_imports():
+            from ..hosts.base.adapter import adapter_on
 
         if adapter_on(trainer):  # the script has given it a Profiler of its own
             return
@@ -59,11 +61,11 @@ class TrainerWatcher:
             adapter.is_automatic = True
 
 
-def _stand_in_for(composers: Any) -> None:
+def _replace_composers(composers: Any) -> None:
     """Its constructor returns ours, so the markers that the script asks it for are ours too."""
 
     def new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        from ..profiler import Profiler
+        from .. import Profiler
 
         # A subclass has code of its own, and copy and pickle call this with no arguments.
         if kind is composers and (args or kwargs):

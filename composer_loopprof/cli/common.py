@@ -3,18 +3,20 @@
 import os
 import re
 import sys
-from argparse import Action, ArgumentParser
+from argparse import Action, ArgumentParser, ArgumentTypeError
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
+from ..masking import masked_name
 from ..text import printable
 
 if TYPE_CHECKING:
     from ..store.runs import AttemptFile
 
 T = TypeVar("T")
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18}) *(?:([kmgt])(i?)(b?)|b?)")
 
 
 class BadInput(Exception):
@@ -52,6 +54,17 @@ def add_numbers_option(parser: ArgumentParser, name: str, purpose: str) -> None:
     parser.add_argument(name, nargs="+", action=Collect, metavar="N", help=f"such as 0-3,7; {purpose}")
 
 
+def byte_size(text: str) -> int:
+    """Reads a size. GB is 10^9 bytes; GiB, Gi and G are 2^30, as in Docker. A bare number is bytes."""
+    typed = _SIZE.fullmatch(text.strip().lower())
+    if typed:
+        base = 1000 if typed[4] and not typed[3] else 1024
+        amount = round(float(typed[1]) * base ** " kmgt".index(typed[2] or " "))
+    if not typed or not 10**6 <= amount <= 2**50:
+        raise ArgumentTypeError(f"give a size from 1MB to 1024TiB with its unit, such as 16GiB, not {text!r}")
+    return int(amount)
+
+
 def newest_launch(location: str) -> "list[AttemptFile]":
     """The ranks of the job that wrote to a folder last."""
     from ..store.folder import RunFolder
@@ -78,7 +91,7 @@ def tell(message: str) -> None:
     """Writes one line to stderr, if stderr can take it."""
     if sys.stderr:
         with suppress(OSError), _flushed(sys.stderr):
-            print(f"loopprof: {printable(message)}", file=sys.stderr)
+            print(f"loopprof: {printable(masked_name(message))}", file=sys.stderr)
 
 
 def emit(text: str, output: Path | None) -> None:

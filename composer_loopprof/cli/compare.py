@@ -10,10 +10,17 @@ from .common import emit, tell, users_input
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="the baseline's run folder; alone, its two newest runs")
-    parser.add_argument("b", metavar="B", nargs="?", help="the run folder to judge")
     parser.add_argument(
-        "--fail-above", type=_percent, metavar="PERCENT", help="exit with 1 if B is slower by more than this"
+        "a", metavar="A", help="the baseline: a run folder or plain traces; alone, its two newest runs"
+    )
+    parser.add_argument("b", metavar="B", nargs="?", help="the run folder or the traces to judge")
+    parser.add_argument("--run-a", type=int, metavar="N", help="which of the folder's runs is A, from 1")
+    parser.add_argument("--run-b", type=int, metavar="N", help="which is B (default: the newest)")
+    parser.add_argument(
+        "--fail-above",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit with 1 if B is slower by more than this, has new stalls that cost more, or did not finish",
     )
     parser.add_argument("--format", choices=("text", "json", "html"), default="text")
     parser.add_argument(
@@ -29,10 +36,12 @@ def _percent(text: str) -> float:
 
 
 def run(arguments: Namespace) -> int:
-    from ..comparison import compare
+    from ..comparison import compare_runs
 
     with users_input():
-        comparison = compare(arguments.a, arguments.b, fail_above=arguments.fail_above)
+        comparison = compare_runs(
+            arguments.a, arguments.b, arguments.fail_above, arguments.run_a, arguments.run_b
+        )
     for line in dict.fromkeys(comparison._damage):
         tell(line)
     if arguments.format == "json":

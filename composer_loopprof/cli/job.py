@@ -6,7 +6,7 @@ from composer import Trainer
 from composer.models import ComposerModel
 from composer.utils import reproducibility
 
-from ..config.arguments import check_arguments, check_keys, joined, parameters_of, wrong_value
+from ..config.arguments import check_flags, check_keys, joined, wrong_value
 from ..config.block import from_document
 from ..config.document import Document
 from ..config.targets import build, call, check_targets
@@ -18,7 +18,7 @@ _LISTS_OF_OBJECTS = ("eval_dataloader", "schedulers", "callbacks", "algorithms",
 
 
 def build_trainer(document: Document) -> Any:
-    """Builds the Trainer. The whole file is checked first, so that a typo does not wait for the model."""
+    """Builds the Trainer. All keys are checked first, so that a typo does not wait for the model."""
     arguments = _checked_arguments(document)
     profiler = from_document(Profiler, document) if "profiler" in document.top_keys() else None
     if arguments.get("seed") is not None:  # the Trainer would seed only after the weights are drawn
@@ -34,8 +34,9 @@ def build_trainer(document: Document) -> Any:
 
 def _checked_arguments(document: Document) -> dict[str, Any]:
     keys = document.top_keys()
-    check_keys(document, "", keys, {*parameters_of(Trainer), "variables"})
+    check_keys(document, "", keys, Trainer, also=["variables"])
     arguments = {key: document.value(key) for key in keys if key not in ("variables", "profiler")}
+    check_flags(document, "", arguments, Trainer)
     for key in _REQUIRED:
         if arguments.get(key) is None:
             raise document.error(key, "is missing, and a job needs it")
@@ -46,7 +47,6 @@ def _checked_arguments(document: Document) -> dict[str, Any]:
                 _check_is_object(document, joined(key, index), item)
         elif key in (*_OBJECTS, *_LISTS_OF_OBJECTS) and value is not None:
             _check_is_object(document, key, value)
-    check_arguments(document, "", arguments, Trainer)
     return arguments
 
 

@@ -1,14 +1,16 @@
 """Arguments, and the exit status: 0, 1 for a failed gate, 2 for bad input or output."""
 
 import argparse
+import re
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from . import capture, compare, merge, report, run, status, train
+from . import capture, compare, merge, report, run, status, train, tune
 from .common import BadInput, emit, tell
 
-_COMMANDS = (train, run, report, compare, merge, status, capture)
+_COMMANDS = (train, run, tune, report, compare, merge, status, capture)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that the arguments name, and returns the exit status."""
     command = None
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parsed(list(sys.argv[1:] if argv is None else argv))
         command = arguments.command
         return int(command.run(arguments))
     except KeyboardInterrupt:
@@ -39,6 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_memory = isinstance(error, MemoryError)
         tell("out of memory; try a machine that has more" if is_memory else f"unexpected {error!r}")
     return 2
+
+
+def _parsed(words: list[str]) -> argparse.Namespace:
+    """DeepSpeed's launcher puts `--local_rank` in front of all arguments. It is meant for the script."""
+    if words[1:2] != ["run"] or not re.fullmatch(r"--local[-_]rank=\d+", words[0]):
+        return _parser().parse_args(words)
+    arguments = _parser().parse_args(words[1:])
+    arguments.program.insert(2 if arguments.program[:1] == ["--"] else 1, words[0])
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:

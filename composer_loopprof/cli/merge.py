@@ -22,6 +22,14 @@ def run(arguments: Namespace) -> int:
     from ..traces import trace_file
     from ..traces.merge import merge
 
+    empty: set[str] = set()
+
+    def read(path: str) -> trace_file.Trace:
+        trace = trace_file.read(path)
+        if not any(event.ph in ("X", "C") for event in trace.events):
+            empty.add(path)
+        return trace
+
     with users_input():
         paths = list(dict.fromkeys(p for source in arguments.sources for p in _traces(source, arguments)))
         if not paths:
@@ -29,7 +37,7 @@ def run(arguments: Namespace) -> int:
         output = arguments.output
         if output and os.path.realpath(output) in map(os.path.realpath, paths):
             raise BadInput(f"{output} is one of the traces to merge")
-        header, events = merge(paths, trace_file.read)
+        header, events = merge(paths, read)
         if output is None:
             with standard_output() as stdout:
                 trace_file.write_to(stdout.buffer, header, events)
@@ -38,22 +46,23 @@ def run(arguments: Namespace) -> int:
                 trace_file.write_to(file, header, events)
         else:
             trace_file.write(output, header, events)
+    for path in sorted(empty):
+        tell(f"{path} holds no spans, so it adds nothing")
     tell(f"merged {counted(len(paths), 'trace')}")
     return 0
 
 
 def _traces(source: str, arguments: Namespace) -> Iterator[str]:
-    from ..store.folder import RunFolder
-    from ..traces.folder import traces_in
+    from ..traces.folder import traces_or_runs
     from ..traces.helper import finish_leftovers
 
-    if files := [Path(source)] if Path(source).is_file() else list(traces_in(Path(source))):
+    found = traces_or_runs(source)
+    if isinstance(found, list):
         if arguments.ranks or arguments.steps or arguments.stream or arguments.run:
             raise BadInput(f"{source} is no run folder, so choose by naming the trace files")
-        yield from map(str, files)
+        yield from (str(Path(file)) for file in found)
         return
-    folder = RunFolder(source)
-    chosen = folder.run(arguments.run)
+    folder, chosen = found, found.run(arguments.run)
     folder.damage += finish_leftovers(folder.path, chosen)
     for note in folder.notes(chosen):
         if (

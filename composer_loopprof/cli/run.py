@@ -2,21 +2,25 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from argparse import REMAINDER, ArgumentParser, Namespace
-from pathlib import Path
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from tempfile import TemporaryDirectory
 
-from ..auto.script import VARIABLE, Launch, profiler_from
+from ..auto.script import profiler_from
+from ..auto.short.plan import Plan
 from ..store.names import is_url
-from .common import BadInput, users_input
+from ..text import counted
+from .common import BadInput, tell, users_input
+from .launch import add_program, check_short_runs, command_of, watched_environment
+
+# A short run that was sent Ctrl-C gets this long to save its profile.
+_TIME_TO_STOP_S = 10
+_LISTED = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument("--folder", metavar="DIR", help="the run folder (default: loopprof_run)")
     parser.add_argument(
         "--set",
@@ -26,31 +30,67 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="an argument of Profiler, such as schedule.active=2",
     )
     parser.add_argument("--config", metavar="FILE", help="a YAML file with a `profiler:` block")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
-        "program", nargs=REMAINDER, metavar="SCRIPT", help="a script, or a launcher such as torchrun"
+        "--steps",
+        type=_steps,
+        metavar="N",
+        help="end after N steps of training, and change no file of yours",
     )
+    add_program(parser)
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or not 0 < len(text.lstrip("0")) < 19:
+        raise ArgumentTypeError(f"expected a number of 1 or more, not {text!r}")
+    return int(text)
 
 
 def run(arguments: Namespace) -> int:
     """Replaces this process with the script's, so that signals and the exit status need no passing on."""
-    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    command, environment = _command(program, arguments.is_module), dict(os.environ)
+    command, environment = command_of(arguments), dict(os.environ)
     with users_input():
         overrides = _overrides(arguments.set, arguments.folder)
-        if _needs_no_check(arguments) or profiler_from(arguments.config, overrides):
-            handle, nothing_found = tempfile.mkstemp(prefix="loopprof-run-")
-            os.close(handle)
-            config = arguments.config and os.path.abspath(arguments.config)
-            environment[VARIABLE] = json.dumps(
-                Launch(os.getpid(), command[0] != sys.executable, nothing_found, config, overrides)
-            )
-            path = [str(Path(__file__).with_name("startup")), environment.get("PYTHONPATH")]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+        folder = _checked_folder(arguments, overrides)
+        if arguments.steps:
+            return _run_briefly(command, folder, overrides, arguments)
+        if folder:
+            environment = watched_environment(command, folder, arguments.config, overrides)
         if sys.platform == "win32":  # its exec starts another process, and the exit status is lost
             signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too, and decides
             return subprocess.call(command, env=environment)
         os.execve(command[0], command, environment)
+
+
+def _run_briefly(command: list[str], folder: str | None, overrides: list[str], arguments: Namespace) -> int:
+    """Stays beside the script, to end its processes and to remove what it has written."""
+    check_short_runs()
+    from ..tuning.short_run import ShortRun, handling
+
+    if folder is None:
+        raise BadInput(f"--steps needs the profiler to count them, and {arguments.config} turns it off")
+    with TemporaryDirectory(prefix="loopprof-run-") as scratch:
+        environment = watched_environment(command, folder, arguments.config, overrides, scratch)
+        with (
+            ShortRun(command, environment, Plan(arguments.steps, is_traced=True, logs=scratch)) as job,
+            handling(lambda number, _: job.process.send_signal(number), (signal.SIGTERM, signal.SIGHUP)),
+        ):
+            try:
+                status = job.wait()
+            except KeyboardInterrupt:  # a terminal has sent it to the script too
+                job.wait(_TIME_TO_STOP_S)
+                raise
+            if changed := [os.path.relpath(path) for path in job.changed_files()]:
+                names = ", ".join(changed[:_LISTED]) + ", ..." * (len(changed) > _LISTED)
+                tell(f"the script's changes to {counted(len(changed), 'file')} were not kept: {names}")
+    return status or 0
+
+
+def _checked_folder(arguments: Namespace, overrides: list[str]) -> str | None:
+    """Checks the options, and returns their run folder; None if they turn profiling off."""
+    if _needs_no_check(arguments):
+        return str(arguments.folder or "{run_name}")
+    profiler = profiler_from(arguments.config, overrides)
+    return str(profiler._settings.folder) if profiler else None
 
 
 def _needs_no_check(arguments: Namespace) -> bool:
@@ -59,20 +99,7 @@ def _needs_no_check(arguments: Namespace) -> bool:
         return False
     if (folder := arguments.folder) is None:
         return True
-    path = os.path.abspath(os.path.expanduser(folder))
-    return bool(folder) and not is_url(folder) and path.isprintable() and not set("{}") & set(path)
-
-
-def _command(program: list[str], is_module: bool) -> list[str]:
-    if not program:
-        raise BadInput(f"name the {'module' if is_module else 'script'} to run")
-    if is_module:
-        return [sys.executable, "-m", *program]
-    if os.path.isfile(program[0]) or os.path.isfile(os.path.join(program[0], "__main__.py")):
-        return [sys.executable, "--", *program]
-    if launcher := shutil.which(program[0]):
-        return [launcher, *program[1:]]
-    raise BadInput(f"there is no script {program[0]}")
+    return bool(folder) and not is_url(folder) and folder.isprintable() and not set("{}") & set(folder)
 
 
 def _overrides(settings: list[str], folder: str | None) -> list[str]:
@@ -81,7 +108,5 @@ def _overrides(settings: list[str], folder: str | None) -> list[str]:
         text if text.startswith(("profiler.", "variables.")) else f"profiler.{text}" for text in settings
     ]
     if folder is not None:
-        # Absolute, because the script may change its directory before its first step.
-        folder = folder if is_url(folder) or not folder else os.path.abspath(os.path.expanduser(folder))
         overrides.append(f"profiler.folder={json.dumps(folder, ensure_ascii=False)}")
     return overrides

@@ -1,4 +1,4 @@
-"""Show where each rank of a job is, and the stacks of those that are stuck."""
+"""Show where each rank of a job is, and what a job that hangs waits for."""
 
 import sys
 import time
@@ -20,17 +20,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from ..analysis.hangs import wait_of
     from ..analysis.status import statuses
     from ..views.json import render_json
     from ..views.status import render_status, status_data
+    from .py_spy import with_spied_stacks
 
     while True:
         with users_input():
             attempts = progress(newest_launch(arguments.folder), "Reading heartbeats")
-            ranks = statuses(attempts, arguments.stuck_after)
+            ranks = with_spied_stacks(statuses(attempts, arguments.stuck_after))
+            wait = wait_of(ranks, arguments.stuck_after)
         if arguments.watch and sys.stdout and sys.stdout.isatty():
             print("\x1b[H\x1b[2J", end="")
-        emit((render_json if arguments.format == "json" else render_status)(status_data(ranks)), None)
+        data = status_data(ranks, wait)
+        emit(render_json(data) if arguments.format == "json" else render_status(data, wait), None)
         if not arguments.watch or not any(rank.is_live for rank in ranks):
             return 0
         time.sleep(WATCH_EVERY_S)

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ..text import printable, suggestion
-from .limits import MAX_BYTES, check_references, check_size
+from .limits import MAX_BYTES, check_references, check_text
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Document:
     root: DictConfig
     unresolved: Any = None  # a file's content as plain data; the limits are for files only
     added: tuple[str, ...] = ()  # top-level keys that only an override gave
+    blank: tuple[str, ...] = ()  # a file's top-level keys with nothing after the colon, not even `null`
 
     def error(self, path: str, problem: str) -> ValueError:
         return _error(self.source, path, problem)
@@ -47,17 +48,18 @@ def read_file(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Do
     with _reading(source):
         with open(source, "rb") as file:
             content = file.read(MAX_BYTES + 1)
-        if re.search(rb"(?m)^[ -]*(\w+: ?)?\xc2\xa0", content):  # YAML would read it as part of a key
-            raise ValueError("it has no-break spaces (U+00A0), as pasted text may; type plain ones")
-        check_size(content)
-        if not isinstance(yaml.compose(content, yaml.SafeLoader), yaml.MappingNode | None):
+        check_text(content)
+        as_typed = yaml.load(content, yaml.BaseLoader) or {}  # this loader leaves every value as text
+        if not isinstance(as_typed, dict):
             raise ValueError("expected `key: value` lines at the top level")
         root: Any = OmegaConf.load(io.BytesIO(content))
     in_file = set(root)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         with _reading(f"{source}: the override {override}"):
             _apply(root, override)
-    return Document(source, root, OmegaConf.to_container(root), tuple(k for k in root if k not in in_file))
+    added = tuple(key for key in root if key not in in_file)
+    blank = tuple(key for key, value in as_typed.items() if value == "")
+    return Document(source, root, OmegaConf.to_container(root), added, blank)
 
 
 def from_overrides(overrides: Sequence[str]) -> Document:
@@ -87,7 +89,7 @@ def _apply(root: DictConfig, override: str) -> None:
     if re.match(r"\{\w+(:\S*)?\}", text):  # `folder={run_name}/x` is text, not the start of a mapping
         OmegaConf.update(root, key, text)
     else:
-        check_size(text.encode())
+        check_text(text.encode())
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         OmegaConf.update(root, key, parsed["value"])
 

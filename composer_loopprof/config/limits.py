@@ -1,6 +1,7 @@
 """Refusing a file that is too large, or would be once expanded, before anything expands it."""
 
 import re
+import unicodedata
 from typing import Any
 
 import yaml
@@ -9,13 +10,15 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 10_000  # keys included, and aliases expanded
 MAX_DEPTH = 40
 
+# YAML takes these for letters, so a line that is indented with them would fall out of its block.
+_ODD_SPACE = re.compile(r"(?:^-?|:)([\xa0\u2000-\u200b\u202f\u3000])")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([^${}:,\s]*)")
 
 _Path = tuple[str, ...]
 
 
-def check_size(text: bytes) -> None:
-    """Refuses YAML that is past a limit. It counts values without building any."""
+def check_text(text: bytes) -> None:
+    """Refuses YAML that is past a limit, or has a pasted character for a space. It builds no values."""
     if len(text) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
     values = 0
@@ -23,16 +26,19 @@ def check_size(text: bytes) -> None:
     sizes: dict[str | None, int] = {}
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
-            is_recursive = any(anchor == event.anchor for anchor, _ in open_nodes)
-            values += MAX_VALUES if is_recursive else sizes.get(event.anchor, 1)
+            values += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, values))
+            sizes[event.anchor] = MAX_VALUES  # until it ends, an alias of it would expand for ever
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_nodes.pop()
             sizes[anchor] = values - before
         elif isinstance(event, yaml.ScalarEvent):
             values += 1
+            if event.start_mark and not event.style and (odd := _ODD_SPACE.search(event.value)):
+                line, name = event.start_mark.line + 1, unicodedata.name(odd[1]).lower()
+                raise ValueError(f"line {line}: found a pasted character ({name}); type a plain space")
         if values > MAX_VALUES:
             raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values, with aliases expanded")
         if len(open_nodes) > MAX_DEPTH:

@@ -1,10 +1,8 @@
 """Blocks with a `_target_`: the name of something to import and call with the block's other keys."""
 
 import functools
-import re
 import traceback
 from collections.abc import Callable
-from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,14 +10,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..text import suggestion
-from .arguments import check_arguments, joined, wrong_value
+from .arguments import check_flags, check_keys, joined, wrong_value
 from .document import Document
 
 _SPECIAL_KEYS = ("_target_", "_args_", "_partial_")
 
 
 def check_targets(document: Document, path: str, node: Any) -> None:
-    """Imports every target under `node` and checks its arguments, but calls none."""
+    """Imports every target under `node` and checks its keys, but calls none."""
     if isinstance(node, list):
         node = dict(enumerate(node))
     if not isinstance(node, dict):
@@ -27,8 +25,6 @@ def check_targets(document: Document, path: str, node: Any) -> None:
     if "_target_" in node:
         _check_block(document, path, node)
     for key, value in node.items():
-        if "_target_" not in node and _is_misspelt_target(key, value):
-            raise document.error(joined(path, key), "unknown key; did you mean `_target_`?")
         check_targets(document, joined(path, key), value)
 
 
@@ -73,7 +69,8 @@ def _check_block(document: Document, path: str, block: dict[str, Any]) -> None:
         raise document.error(joined(path, "_target_"), problem) from None
     if not callable(target):
         raise wrong_value(document, joined(path, "_target_"), "a class or a function", block["_target_"])
-    check_arguments(document, path, block, target, also=_SPECIAL_KEYS)
+    check_keys(document, path, block, target, also=_SPECIAL_KEYS)
+    check_flags(document, path, block, target)
 
 
 def _resolve(name: str) -> Any:
@@ -87,8 +84,3 @@ def _resolve(name: str) -> Any:
     public = [member for member in dir(owner) if not member.startswith("_")]
     in_another_case = [member for member in public if member.lower() == missing.lower()]  # AdamW, not Adam
     raise ImportError(f"there is no `{missing}`; {suggestion(missing, in_another_case or public)}")
-
-
-def _is_misspelt_target(key: Any, value: Any) -> bool:
-    is_dotted_name = isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value)
-    return bool(is_dotted_name and get_close_matches(str(key), ["_target_"], cutoff=0.8))

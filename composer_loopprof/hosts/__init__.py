@@ -6,6 +6,8 @@ This module lists the trainers. It imports none of them, and not torch.
 from importlib import import_module
 from typing import Any
 
+from ..imports import own_imports
+
 # The module that defines a trainer's class: that class's name, and the module of its adapter.
 TRAINERS = {
     "composer.trainer.trainer": ("Trainer", "composer.adapter"),
@@ -23,10 +25,11 @@ DESCRIBED = (
 )
 
 
-def adapter_class(host: object) -> Any:
-    """Imports and returns the class of the adapter for a trainer; None if the host is no trainer."""
-    for kind in type(host).__mro__:
+def adapter_class(trainer: object) -> Any:
+    """Imports and returns the class of the adapter for a trainer; None if the trainer is no trainer."""
+    for kind in type(trainer).__mro__:
         name, module = TRAINERS.get(kind.__module__, (None, None))
         if name == kind.__name__:
-            return import_module(f".{module}", __name__).ADAPTER
+            with own_imports():
+                return import_module(f".{module}", __name__).ADAPTER
     return None

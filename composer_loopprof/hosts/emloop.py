@@ -26,7 +26,7 @@ class Emloop(Adapter):
     )
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
-        loop = self.host
+        loop = self.trainer
         self._running = self.profiler.marker("model.run")
         self.start(self.stream or loop._train_stream_name if method == "run_training" else None)
         self.patch(loop, "_run_epoch", self._run_epoch)
@@ -40,7 +40,7 @@ class Emloop(Adapter):
                     self.time_callback(hook, names[hook], event)
 
     def _run_epoch(self, run: Callable[..., Any], stream: Any, train: bool) -> Any:
-        loop, name = self.host, stream.name or ("train" if train else "eval")
+        loop, name = self.trainer, stream.name or ("train" if train else "eval")
         if name == loop._train_stream_name:
             # Epoch 0 only evaluates it, and those steps must not mix with the ones that train.
             name = (self.stream or name) + ("" if train else "_eval")

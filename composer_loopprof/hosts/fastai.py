@@ -39,7 +39,7 @@ class Fastai(Adapter):
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
         if method == "predict":  # one item, often served in a loop: a recording would cost more than the call
             return
-        learner = self.host
+        learner = self.trainer
         self._callbacks = _Callbacks(self.recorder, learner, "cbs", _Unsorted)
         self._after = {event: PHASE[phase] for event, phase in _PHASE_AFTER.items()}
         self._after["after_step"] = self.labels.get("marker", "zero_grad", phase="optimizer")
@@ -57,8 +57,10 @@ class Fastai(Adapter):
 
     def workload(self) -> Workload:
         # The model is moved only once the fit has begun, to where the loaders put their batches.
-        device = getattr(self.host.dls, "device", None)
-        return Workload(self.host.model, self.host.opt, None if device is None else torch.device(device))
+        device = getattr(self.trainer.dls, "device", None)
+        return Workload(
+            self.trainer.model, self.trainer.opt, None if device is None else torch.device(device)
+        )
 
     def _call_one(self, dispatch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not self.is_recording:
@@ -78,9 +80,18 @@ class Fastai(Adapter):
             self.switch(self._after.get(event))
 
     def _train_epoch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        learner = self.host
+        learner = self.trainer
         with self.inner_passes(*_NORMAL_FLOW):
-            self.open_pass(self._train, learner.dls.train, epoch=learner.epoch, first_step=self._train_steps)
+            # The real training follows `lr_find`, and the frozen epochs of `fine_tune`.
+            is_frozen = getattr(learner.opt, "frozen_idx", 0)
+            is_prelude = is_frozen or any(is_a(callback, "LRFinder") for callback in learner.cbs)
+            self.open_pass(
+                self._train,
+                learner.dls.train,
+                epoch=learner.epoch,
+                first_step=self._train_steps,
+                max_epochs=None if is_prelude else learner.n_epoch,
+            )
             pass_ = self.pass_
             try:
                 return run(*args, **kwargs)
@@ -92,7 +103,7 @@ class Fastai(Adapter):
             with self.guard():
                 loader = argument(args, kwargs, 1, "dl")
                 if loader is None:
-                    loader = self.host.dls[argument(args, kwargs, 0, "ds_idx", 1)]
+                    loader = self.trainer.dls[argument(args, kwargs, 0, "ds_idx", 1)]
                 self.open_pass("predict" if self.methods[-1] == "get_preds" else "valid", loader)
             return run(*args, **kwargs)
 
@@ -116,7 +127,7 @@ class Fastai(Adapter):
             self.end_batch()
             raise
         self.end_batch(self._awaits_update)
-        self.begin_fetch(is_last=argument(args, kwargs, 0, "i") == self.host.n_iter - 1)
+        self.begin_fetch(is_last=argument(args, kwargs, 0, "i") == self.trainer.n_iter - 1)
         return result
 
 

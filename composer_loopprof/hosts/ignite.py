@@ -33,19 +33,18 @@ class Ignite(Adapter):
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
         _engines.add(self)
-        self.stream = self.stream or self._free_name()
-        self._is_started = False
-        self._handlers = _Handlers(self.recorder, self.host)
-        self._processing = self.profiler.marker("process_function")
-        self.patch(self.host, "_fire_event", self._fire)
-        self.patch(self.host, "_process_function", self._process)
-
-    def _free_name(self) -> str:
-        function = getattr(self.host._process_function, "__name__", "")
+        function = getattr(self.trainer._process_function, "__name__", "")
         recording = self.recorder.recording
         is_nested = recording is not None and len(recording.passes) > 1
-        if not is_nested and not re.search("eval|valid|infer|predict", function):
-            return "train"
+        self._trains = not is_nested and not re.search("eval|valid|infer|predict", function)
+        self.stream = self.stream or ("train" if self._trains else self._free_name())
+        self._is_started = False
+        self._handlers = _Handlers(self.recorder, self.trainer)
+        self._processing = self.profiler.marker("process_function")
+        self.patch(self.trainer, "_fire_event", self._fire)
+        self.patch(self.trainer, "_process_function", self._process)
+
+    def _free_name(self) -> str:
         taken = {other.stream for other in list(_engines) if other.profiler is self.profiler}
         return next(name for n in count(1) if (name := "eval" if n == 1 else f"eval#{n}") not in taken)
 
@@ -53,7 +52,7 @@ class Ignite(Adapter):
         """Only now has `run()` decided whether to resume. After an interrupt, any event may come first."""
         self._is_started, self._has_epoch = True, first_event not in ("STARTED", "EPOCH_STARTED")
         with self.guard():
-            state = self.host.state
+            state = self.trainer.state
             self.start(self.stream, resumed=state.iteration > 0, first_step=int(state.iteration))
             done = state.iteration - 1 if first_event == "ITERATION_STARTED" else state.iteration
             epoch = state.epoch if first_event == "STARTED" else state.epoch - 1
@@ -62,8 +61,10 @@ class Ignite(Adapter):
             self.stack.callback(self._expect_handlers)
 
     def _open(self, epoch: int, first_step: int, first_batch: int = 0) -> None:
-        state = self.host.state
+        state = self.trainer.state
         place = {"epoch": epoch, "first_step": first_step, "first_batch": first_batch}
+        if self._trains:
+            place |= {"max_steps": getattr(state, "max_iters", 0), "max_epochs": state.max_epochs}
         self.open_pass(str(self.stream), state.dataloader, length=state.epoch_length, **place)
 
     def _expect_handlers(self) -> None:
@@ -86,7 +87,7 @@ class Ignite(Adapter):
         self.events_running += 1
         try:
             # Never indexed: a key for EXCEPTION_RAISED swallows errors.
-            if self.host._event_handlers.get(event_name):
+            if self.trainer._event_handlers.get(event_name):
                 self._handlers.run(name, fire, (event_name, *args), kwargs)
             else:
                 fire(event_name, *args, **kwargs)
@@ -105,7 +106,7 @@ class Ignite(Adapter):
             self.end_batches()  # the last fetch from a loader of unknown length is still open
         if name == "EPOCH_STARTED":
             if self._has_epoch:  # the first epoch shares its pass with the handlers of STARTED
-                self._open(self.host.state.epoch - 1, self.host.state.iteration)
+                self._open(self.trainer.state.epoch - 1, self.trainer.state.iteration)
             self._has_epoch = True
 
     def _process(self, process: Callable[..., Any], engine: Any, batch: Any) -> Any:

@@ -5,15 +5,16 @@ Its loops give the steps. What happens in them comes from the actions that it re
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
+from itertools import cycle
+from threading import get_ident
 from typing import Any
 
 from ..record.labels import PHASE, SpanLabel
 from ..record.passes import Pass
-from ..record.timeline import Block
+from ..record.timeline import Span, Timeline
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Names, is_a, is_own
-from .base.patching import argument, replace_method
+from .base.patching import argument
 from .base.workload import Workload
 
 _PACKAGES = ("lightning", "pytorch_lightning")
@@ -52,26 +53,26 @@ class Lightning(Adapter):
     )
 
     def check(self) -> None:
-        if getattr(self.host.strategy.launcher, "_start_method", "fork") != "fork":
+        if getattr(self.trainer.strategy.launcher, "_start_method", "fork") != "fork":
             raise ValueError(
                 "a spawn strategy trains on copies of the Trainer that have no profiler; use strategy='ddp'"
             )
 
     def workload(self) -> Workload:
-        trainer = self.host
-        return Workload(
-            trainer.lightning_module, next(iter(trainer.optimizers), None), trainer.strategy.root_device
-        )
+        trainer = self.trainer
+        optimizer, *others = trainer.optimizers or [None]
+        return Workload(trainer.lightning_module, optimizer, trainer.strategy.root_device, tuple(others))
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
-        self.patch(self.host.strategy, "setup", self._set_up)
+        self.patch(self.trainer.strategy, "setup", self._set_up)
 
     def _set_up(self, set_up: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only after this are the rank and the device known."""
         result = set_up(*args, **kwargs)
-        trainer, is_fit = self.host, self.host.state.fn == "fit"
+        trainer, is_fit = self.trainer, self.trainer.state.fn == "fit"
         if self.recording is None:
             with self.guard():
+                self._max_steps = trainer.max_steps
                 if is_fit and trainer.ckpt_path:  # the loops' progress is restored only later
                     self.start(self.stream or "train", resumed=True)
                 else:
@@ -81,7 +82,7 @@ class Lightning(Adapter):
         return result
 
     def _hook_loops(self) -> None:
-        trainer, fit_loop = self.host, self.host.fit_loop
+        trainer, fit_loop = self.trainer, self.trainer.fit_loop
         self.time(fit_loop, "setup_data", PHASE["data"])
         self.time(fit_loop.epoch_loop, "on_run_start", PHASE["data"])  # both start the loader's workers
         for computes_and_syncs in ("update_eval_epoch_metrics", "on_epoch_end"):
@@ -101,15 +102,12 @@ class Lightning(Adapter):
         self.patch(loop, "on_run_end", self._evaluation_ends)
 
     def _hook_actions(self) -> None:
-        trainer, theirs = self.host, self.host.profiler
+        trainer, theirs = self.trainer, self.trainer.profiler
         self._actions = _Actions(self)
         self.patch(theirs, "start", self._start_action)
         self.patch(theirs, "stop", self._stop_action)
-        if type(theirs).__name__ == "PassThroughProfiler":  # its `profile` only calls those two, slowly
-            replace_method(self.stack, theirs, "profile", self._actions.profile)
-        self.time(
-            trainer.strategy, "backward", PHASE["backward"]
-        )  # manual optimization reports no action for it
+        # Manual optimization reports no action for this.
+        self.time(trainer.strategy, "backward", PHASE["backward"])
         self.patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         names = Names()
         names.update(trainer.loggers)
@@ -118,7 +116,7 @@ class Lightning(Adapter):
 
     def log_pass(self, pass_: Pass) -> None:
         """Goes past the Trainer, which would sync the ranks and add to the job's own metrics."""
-        trainer = self.host
+        trainer = self.trainer
         if trainer.is_global_zero and not trainer.sanity_checking:
             step = trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in trainer.loggers:
@@ -130,20 +128,22 @@ class Lightning(Adapter):
 
     def _start_action(self, start: Callable[[str], Any], action_name: str) -> None:
         start(action_name)
-        self._actions.profile(action_name).__enter__()
+        self._actions.timer(action_name).start()
 
     def _stop_action(self, stop: Callable[[str], Any], action_name: str) -> None:
-        self._actions.profile(action_name).__exit__(None, None, None)
+        self._actions.timer(action_name).finish()
         stop(action_name)
 
     def _epoch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        trainer, loop = self.host, self.host.fit_loop.epoch_loop
+        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
         with self.inner_passes(StopIteration):
             with self.guard():
-                self._actions.profile.cache_clear()
+                self._actions.timers.clear()  # the callbacks may have changed
                 each = trainer.accumulate_grad_batches
                 # global_step counts each optimizer's steps, so it is ours only with one.
                 automatic = trainer.lightning_module.automatic_optimization
+                # The tuner sets its own max_steps for trials, and the real training follows those.
+                is_trial = trainer.max_steps != self._max_steps
                 self.open_pass(
                     self.stream or "train",
                     trainer.train_dataloader,
@@ -151,13 +151,15 @@ class Lightning(Adapter):
                     epoch=trainer.current_epoch,
                     first_step=trainer.global_step if automatic else loop._batches_that_stepped,
                     first_batch=loop.batch_progress.current.processed // each if loop.restarting else 0,
+                    max_steps=None if is_trial else trainer.max_steps,
+                    max_epochs=None if is_trial else trainer.max_epochs,
                 )
             return run(*args, **kwargs)
 
     def _batch(self, advance: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.pass_ is None:
             return advance(*args, **kwargs)
-        progress = self.host.fit_loop.epoch_loop.batch_progress.total
+        progress = self.trainer.fit_loop.epoch_loop.batch_progress.total
         before = progress.ready
         self.begin_step()
         try:
@@ -171,7 +173,7 @@ class Lightning(Adapter):
         return result
 
     def _after_batch(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        loop = self.host.fit_loop.epoch_loop
+        loop = self.trainer.fit_loop.epoch_loop
         before = loop._batches_that_stepped
         result = run(*args, **kwargs)
         self.end_batch(awaits_update=loop._batches_that_stepped == before)
@@ -192,7 +194,7 @@ class Lightning(Adapter):
     def _open_loader(self, loop: Any, index: int) -> None:
         self._loader_index = index
         with self.guard():
-            combined, name = loop._combined_loader, _STREAMS[self.host.state.stage.value]
+            combined, name = loop._combined_loader, _STREAMS[self.trainer.state.stage.value]
             loaders, given = combined.flattened, combined.iterables
             self._loader_count = len(loaders) if combined._mode == "sequential" else 1
             if self._loader_count > 1:
@@ -235,37 +237,44 @@ def _count(batches: float, each: int = 1) -> int | None:
     return None if batches == float("inf") else -(-int(batches) // each)
 
 
-class _NotTimed:
-    """A `nullcontext` that runs no Python code. Lightning enters dozens in each step, for empty hooks."""
+class _Timer:
+    """Times the runs of one action, which take its labels in turn. A run with the label None is not timed."""
 
-    __enter__ = __exit__ = "".format  # takes any arguments, and its false result lets an exception pass
+    def __init__(self, timeline: Timeline, labels: list[SpanLabel | None]) -> None:
+        self._timeline, self._labels = timeline, cycle(labels or [None])
+        self._open: list[Span | None] = []
+
+    def start(self) -> None:
+        if self._timeline.thread == get_ident():
+            label = next(self._labels)
+            self._open.append(None if label is None else self._timeline.enter(label))
+
+    def finish(self) -> None:
+        if self._timeline.thread == get_ident() and self._open and (span := self._open.pop()):
+            self._timeline.leave(span)
 
 
 class _Actions:
-    """A context manager for each of the names that Lightning reports."""
+    """A timer for each of the names that Lightning reports."""
 
     def __init__(self, adapter: Lightning) -> None:
         self._adapter, self._names = adapter, Names()
-        # Takes the place of Lightning's method, and answers without running Python code.
-        self.profile = cache(self._context)
+        self.timers: dict[str, _Timer] = {}
 
-    def _context(self, action_name: str) -> Any:
-        adapter = self._adapter
-        context: Any = _NotTimed()
-        with adapter.faults.guard("timing a Lightning hook"):
+    def timer(self, action_name: str) -> Any:
+        if action_name not in self.timers:
             match = _ACTION.fullmatch(action_name)
-            kind, owner, hook = match.groups() if match else ("", "", action_name)
-            if not match and hook not in (*_PHASES, *_COVERED):  # the user's own
-                context = adapter.profiler.marker(action_name)
-            elif any(labels := self._labels(kind, owner, hook)):
-                context = Block(adapter.timeline, labels)
-        return context
+            if not match and action_name not in (*_PHASES, *_COVERED):  # the user's own
+                return self._adapter.profiler.marker(action_name)
+            labels: list[SpanLabel | None] = []
+            with self._adapter.faults.guard("timing a Lightning hook"):
+                labels = self._labels(*(match.groups() if match else ("", "", action_name)))
+            self.timers[action_name] = _Timer(self._adapter.timeline, labels)
+        return self.timers[action_name]
 
     def _labels(self, kind: str, owner: str, hook: str) -> list[SpanLabel | None]:
         """Callbacks of one class report under one name, in their order, so an action has a label for each."""
-        trainer, labels = self._adapter.host, self._adapter.labels
-        if hook == "optimizer_zero_grad" and trainer.accumulate_grad_batches == 1:
-            return []  # it then runs inside `optimizer_step`, which has the same phase
+        trainer, labels = self._adapter.trainer, self._adapter.labels
         if kind != "Callback" and hook in _PHASES:
             return [PHASE[_PHASES[hook]]]
         module = {"LightningModule": trainer.lightning_module, "LightningDataModule": trainer.datamodule}

@@ -1,25 +1,35 @@
 """A loop of the user's own: `with profiler:`, `profiler.iterate()` and `profiler.step()`."""
 
 import atexit
+import dis
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import islice
 from threading import get_ident
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from ..calls import is_clean_exit, stack_from
+from ..record.errors import LoopLeft
+from ..record.process_life import uncaught_error
 from ..record.recorder import Recorder
 from ..record.signals import RaiseOnRelease, raise_later
+from ..stand_ins import Bracket
 from . import DESCRIBED
 from .base.adapter import DATA, Adapter, check_stream
-from .base.model_hooks import ModelHooks, check_model_and_optimizer
 from .base.patching import Handle, timed
 from .base.workload import Workload
+from .phases.attached import check_model_and_optimizer
+from .phases.models import is_optimizer
 
 T = TypeVar("T")
+# The instructions that let go of an iterator in the ordinary way, as `break` does.
+_RELEASE_ITERATORS = ("POP_", "FOR_ITER", "END_FOR", "STORE_", "DELETE_", "RETURN_")
 
 
 class PlainLoop:
@@ -27,19 +37,22 @@ class PlainLoop:
 
     def __init__(self, profiler: Any, recorder: Recorder) -> None:
         self.profiler, self.recorder = profiler, recorder
-        self.model_hooks = ModelHooks(recorder.timeline, recorder.faults)
         self._blocks: defaultdict[int, list[_Block]] = defaultdict(list)  # by thread
         self._steps: dict[tuple[int, str], _Steps] = {}  # by thread and stream
 
-    def attach(self, host: Any, stream: str | None, model: Any, optimizer: Any) -> Handle:
-        if isinstance(host, torch.nn.Module) and model is None:
-            model = host
-        elif isinstance(host, torch.optim.Optimizer) and optimizer is None:
-            optimizer = host
-        elif isinstance(host, torch.nn.Module | torch.optim.Optimizer):
+    def attach(self, target: Any, stream: str | None, model: Any, optimizer: Any) -> Handle:
+        if isinstance(target, torch.nn.Module) and model is None:
+            model = target
+        elif is_optimizer(target) and optimizer is None:
+            optimizer = target
+        elif isinstance(target, torch.nn.Module) or is_optimizer(target):
             raise ValueError("attach takes one model and one optimizer; call it again for another")
         else:
-            kind = f"the class {host.__name__}" if isinstance(host, type) else f"this {type(host).__name__}"
+            kind = (
+                f"the class {target.__name__}"
+                if isinstance(target, type)
+                else f"this {type(target).__name__}"
+            )
             raise ValueError(
                 f"cannot attach to {kind}: it must be {DESCRIBED}, or the model or optimizer of a plain loop"
             )
@@ -47,32 +60,33 @@ class PlainLoop:
             raise ValueError("a plain loop names its streams in profiler.iterate(loader, stream=...)")
         check_model_and_optimizer(model, optimizer)
         with ExitStack() as stack:
-            self.model_hooks.add(stack, model, optimizer)
+            self.profiler._attached.add(stack, model, optimizer)
             return Handle(stack.pop_all())
 
     def enter_block(self) -> None:
         self.end_steps()
         block = _Block(self)
-        self._blocks[get_ident()].append(block)
         block.begin()
+        self._blocks[get_ident()].append(block)
 
     def exit_block(self, error: BaseException | None) -> None:
+        has_left_loop = self.recorder.timeline.error_site is not None
         try:
             self.end_steps()
         finally:
-            self._blocks[get_ident()].pop().end(error)
+            self._blocks[get_ident()].pop().end(None if is_clean_exit(error) and not has_left_loop else error)
 
-    def step(self, stream: str) -> Any:
+    def step(self, stream: str) -> Bracket:
         check_stream(stream)
         key = (get_ident(), stream)
         if key not in self._steps:
             self._steps[key] = _Steps(self, stream)
-        return self._steps[key].step()
+        return Bracket(self._steps[key].end_block, self._steps[key].begin_block)
 
     def end_steps(self, stream: str | None = None) -> None:
         """Ends the passes that `step` keeps open on this thread: those of one stream, or all."""
         for key, steps in reversed(list(self._steps.items())):
-            if key[0] == get_ident() and stream in (None, steps.stream) and not steps.is_in_step:
+            if key[0] == get_ident() and stream in (None, steps.stream) and not steps.depth:
                 del self._steps[key]
                 steps.end(None)
 
@@ -85,24 +99,30 @@ class _Plain(Adapter):
 
     def __init__(self, loop: PlainLoop, stream: str = "train") -> None:
         super().__init__(loop.profiler, loop.recorder)
-        self.model_hooks, self.stream = loop.model_hooks, stream
+        self.stream = stream
 
     def workload(self) -> Workload:
-        return self.model_hooks.workload()
+        return self.attached.workload()
 
     def begin(self) -> None:
         if self.recorder.recording is None:
             # Otherwise it would be closed after the threads that save its files are gone.
-            atexit.register(self.stack.close)
-            self.stack.callback(atexit.unregister, self.stack.close)
-        with self.guard():
-            self.record(self.stream)
+            atexit.register(self.end_at_exit)
+            self.stack.callback(atexit.unregister, self.end_at_exit)
+        try:
+            with self.guard():
+                self.record(self.stream)
+        except BaseException as error:  # a signal's, after which nobody calls `end`
+            self.end(error)
+            raise
 
     def end(self, error: BaseException | None) -> None:
-        if error is None:
-            self.stack.close()
-        else:
-            self.stack.__exit__(type(error), error, error.__traceback__)
+        self.stack.__exit__(None if error is None else type(error), error, None)
+
+    def end_at_exit(self) -> None:
+        if (error := uncaught_error()) is not None:
+            self.timeline.note_error(error, is_shown_again=False)
+        self.end(error)
 
     @property
     def is_recording(self) -> bool:
@@ -112,14 +132,10 @@ class _Plain(Adapter):
         """Opens a pass, unless another loop of this stream is running: then it is a part of that loop."""
         if self.recording and self.is_recording and not self.recording.is_in_pass(self.stream):
             # The first stream is traced by default, but a loop may well evaluate before it trains.
-            has_train = (
-                self.stream == "train" or self.steps_so_far("train") > 0 or self.recording.is_in_pass("train")
-            )
-            is_main = self.stream == "train" if has_train else None
-            first_step = self.steps_so_far(self.stream)
-            self.open_pass(
-                self.stream, loader, first_step=first_step, first_batch=first_batch, is_main=is_main
-            )
+            stream, first_step = self.stream, self.steps_so_far(self.stream)
+            has_train = stream == "train" or self.steps_so_far("train") or self.recording.is_in_pass("train")
+            is_main = stream == "train" if has_train else None
+            self.open_pass(stream, loader, first_step=first_step, first_batch=first_batch, is_main=is_main)
 
 
 class _Block(_Plain):
@@ -128,7 +144,7 @@ class _Block(_Plain):
     def end(self, error: BaseException | None) -> None:
         if self.recording:
             self.recording.name_first_stream("train", {})  # markers count even with no loop
-            if error is None and not self.host_info.latest_passes:
+            if error is None and not self.job_info.latest_passes:
                 self.faults.warn(
                     "no loop",
                     "no step was timed: loop over profiler.iterate(loader), or use profiler.step().",
@@ -139,30 +155,36 @@ class _Block(_Plain):
 class _Steps(_Plain):
     """The `with profiler.step():` blocks of one stream. They are one pass, which stays open between them."""
 
-    is_in_step = False
+    depth = 0  # a step inside another is a part of it
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
+    _is_interrupted = False  # whether an exit or Ctrl-C has left the latest step
+
+    def end_at_exit(self) -> None:
+        error, site = uncaught_error(), self.timeline.error_site
+        if error is not None and (site is None or not site.is_of(error)):
+            self.recorder.later_error, error = error, None
+        self.timeline.note_error(error, is_shown_again=False)
+        self.end(LoopLeft() if error is None and self._is_interrupted else error)
+
+    def begin_block(self) -> None:
         if not self.is_recording:
             self.end(None)
             self.begin()
         if self.pass_ is None:
             self.open_own_pass(None)
-        if self.is_in_step:
-            yield
+        if not self.depth:
+            self.begin_step()
+        self.depth += 1
+
+    def end_block(self, error: BaseException | None) -> None:
+        self.depth -= 1
+        self._is_interrupted = isinstance(error, SystemExit | KeyboardInterrupt)
+        if self.depth or not self.is_recording:
             return
-        self.begin_step()
-        self.is_in_step = True
-        try:
-            yield
-        except BaseException:
-            if self.is_recording:
-                self.cut_step_short()
-            raise
-        finally:
-            self.is_in_step = False
-        if self.is_recording:
+        if error is None:
             self.end_batch()
+        else:
+            self.cut_step_short()
 
 
 class _Epoch(_Plain):
@@ -199,7 +221,7 @@ class _Epoch(_Plain):
             self.begin_step()
             self.got_batch(held[0])
             self._batches += 1
-            self._backwards = self.model_hooks.backwards
+            self._backwards = self.attached.backwards
         else:
             self.end_batches()
             self._warn_if_never_updated()
@@ -208,11 +230,11 @@ class _Epoch(_Plain):
     def _join_call(self) -> None:
         self.begin()
         self.open_own_pass(self._loader, first_batch=self._steps)
-        self._updates = self.model_hooks.count_updates()
+        self._updates = self.attached.update_count()
 
     def _end_batch(self) -> None:
         assert self.recording
-        hooks = self.model_hooks
+        attached = self.attached
         if self._batches == 1 and self.pass_ not in self.recording.passes and len(self.recording.passes) > 1:
             self.faults.warn(  # the outer loop's step ended after one batch of this one
                 "zip",
@@ -221,10 +243,10 @@ class _Epoch(_Plain):
             )
             self.close_pass()
             return
-        updates = hooks.count_updates()
+        updates = attached.update_count()
         is_updated, self._updates = updates != self._updates, updates
-        has_gradients = hooks.backwards != self._backwards if hooks.models else self.stream == "train"
-        self._awaits_update = bool(hooks.optimizers) and has_gradients and not is_updated
+        has_gradients = attached.backwards != self._backwards if attached.models else self.stream == "train"
+        self._awaits_update = bool(attached.optimizers) and has_gradients and not is_updated
         self._has_updated = self._has_updated or is_updated
         self.end_batch(self._awaits_update)
 
@@ -232,20 +254,24 @@ class _Epoch(_Plain):
         if self._awaits_update and not self._has_updated and self._batches > 1:
             self.faults.warn(
                 "no update",
-                f"the attached optimizer never stepped in an epoch of {self.stream}, "
-                "so its batches count as one step. Attach the optimizer that is in use.",
+                f"the attached optimizer never stepped in an epoch of {self.stream}, and no other did, "
+                "so its batches count as one step. Attach no optimizer if the loop has none.",
             )
 
     def batches(self) -> Iterator[Any]:
         """Yields the batches. Only a generator learns that a `for` over it was left."""
+        loop = _for_loop_around(sys._getframe())
         try:
             while held := self.fetch():
                 yield held.pop()
-        except GeneratorExit as left:  # a `break` or an exception in the body: Python does not say which
+        except GeneratorExit:  # a `break` or an exception in the body
             try:
+                is_raising = loop is not None and _is_raising(loop, sys._getframe())
+                if is_raising and self.is_recording:
+                    self.timeline.note_error(None)
                 self.close_pass()
                 self._iterator = None
-                self.end(left)
+                self.end(LoopLeft() if is_raising else None)
             except BaseException as error:  # a signal's, and Python discards what a finalizer raises
                 raise_later(error, sys._getframe())
                 RaiseOnRelease()  # the job may be about to exit
@@ -254,6 +280,25 @@ class _Epoch(_Plain):
             self.end(error)
             raise
         self.end(None)
+
+
+def _consumer(generator: FrameType) -> tuple[int, str]:
+    """Returns the id and the instruction of the frame that uses a generator, past others such as tqdm's."""
+    for frame in stack_from(generator):
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return id(frame), dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return 0, ""
+
+
+def _for_loop_around(generator: FrameType) -> int | None:
+    frame, instruction = _consumer(generator)
+    return frame if instruction == "FOR_ITER" else None
+
+
+def _is_raising(loop: int, generator: FrameType) -> bool:
+    """Tells whether an exception is closing a `for` loop's generator. Python does not say so."""
+    frame, instruction = _consumer(generator)
+    return frame == loop and not instruction.startswith(_RELEASE_ITERATORS)
 
 
 class TimedLoader(Generic[T]):

@@ -3,19 +3,28 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from threading import get_ident
 from typing import Any
 
+from accelerate import data_loader
 from torch.utils.data import IterableDataset
 
-from ..record.labels import PHASE, SpanLabel
+from ..phases import ROLLOUT
+from ..record.batches import sizes_of
+from ..record.labels import PHASE, STEP, SpanLabel
 from ..record.passes import Pass
 from .base.adapter import DATA, Adapter
 from .base.callbacks import Dispatch, is_own
 from .base.patching import argument, timed
 from .base.workload import Workload, length_of
+from .phases.loop import Loop
+from .phases.models import Models
+from .phases.watcher import PhaseWatcher
 
 # After the first comes the update; after the second, the scheduler and zero_grad.
 _BEFORE_OPTIMIZER = ("on_pre_optimizer_step", "on_optimizer_step")
+_ROLLOUT_STEP = "A step is what the trainer does to prepare a batch, from its first call of generate() on."
 
 
 class Transformers(Adapter):
@@ -36,14 +45,17 @@ class Transformers(Adapter):
     )
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
-        trainer = self.host
+        trainer = self.trainer
         self._callbacks = _Callbacks(self.recorder, trainer.callback_handler, "callbacks")
-        self._is_loader_empty = self._replays = False
+        self._is_loader_empty = self._replays = self._lacks_size = False
+        self._preparing: ExitStack | None = None  # closes when a subclass has prepared a training batch
         self._training: Pass | None = None
         if method != "train":
             self.start(None, title=self._title())
         self.patch(trainer.callback_handler, "call_event", self._call_event)
         self.patch(trainer, "get_batch_samples", self._fetch)
+        self._moved: dict[int, dict[str, float]] = {}  # the sizes of batches that are yet to be used, by id
+        self.patch(data_loader, "send_to_device", self._move_batch)
         self.patch(trainer.accelerator, "gather", self._gather)
         self.patch(trainer, "evaluation_loop", self._evaluation)
         self.patch(trainer, "prediction_step", self._prediction_step)
@@ -60,11 +72,11 @@ class Transformers(Adapter):
                 self.time(trainer, name, PHASE["metrics"])
 
     def workload(self) -> Workload:
-        return Workload(self.host.model, self.host.optimizer, self.host.args.device)
+        return Workload(self.trainer.model, self.trainer.optimizer, self.trainer.args.device)
 
     def log_pass(self, pass_: Pass) -> None:
         """Tells only the callbacks of `report_to`. `Trainer.log` would print, and add to the history."""
-        trainer = self.host
+        trainer = self.trainer
         if not trainer.state.is_world_process_zero or self.methods[-1:] == ["predict"]:  # that logs nothing
             return
         for callback in trainer.callback_handler.callbacks:
@@ -76,12 +88,32 @@ class Transformers(Adapter):
                 )
 
     def _title(self) -> str | None:
-        arguments = self.host.args
+        arguments = self.trainer.args
         return None if arguments.run_name == arguments.output_dir else arguments.run_name
 
     def _prepare_inputs(self, prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.profiler.marker("_prepare_inputs"):
-            return prepare(*args, **kwargs)
+        with ExitStack() as stack:
+            stack.enter_context(self.profiler.marker("_prepare_inputs"))
+            if self.is_recording and self.pass_ is self._training:
+                self._preparing = stack
+                stack.callback(setattr, self, "_preparing", None)
+            prepared = prepare(*args, **kwargs)
+        if self._lacks_size:  # GRPO fetches prompts, and trains on a part of their answers
+            self.got_batch(prepared)
+        return prepared
+
+    def generation_starts(self, model: Any) -> None:
+        """Makes the rest of a subclass's `_prepare_inputs` a rollout, as what it generates is trained on."""
+        if (stack := self._preparing) and (recording := self.recording) and self.pass_:
+            stack.close()
+            if ROLLOUT not in recording.step_definitions:
+                recording.define_step(ROLLOUT, _ROLLOUT_STEP)
+            stack.enter_context(self.inner_passes())
+            self.open_pass(ROLLOUT, None, first_step=self.steps_so_far(ROLLOUT))
+            self.begin_step()
+            watcher = PhaseWatcher(get_ident(), Models(), _Scoring(self))
+            stack.callback(watcher.close)
+            watcher.start()
 
     def _call_event(self, dispatch: Callable[..., Any], /, event: str, *args: Any, **kwargs: Any) -> Any:
         if event in ("on_train_begin", "on_epoch_begin", "on_epoch_end", "on_train_end"):
@@ -101,12 +133,11 @@ class Transformers(Adapter):
         return control
 
     def _between_steps(self, event: str) -> None:
-        trainer, name = self.host, self.stream or "train"
+        trainer, name = self.trainer, self.stream or "train"
         step = trainer.state.global_step
         if event == "on_train_begin":
-            self.close_pass(
-                is_complete=False
-            )  # auto_find_batch_size starts again after running out of memory
+            # auto_find_batch_size starts again after running out of memory.
+            self.close_pass(is_complete=False)
             if self.recording is None:  # not earlier: the checkpoint to resume from is loaded only now
                 self.start(name, resumed=step > 0, first_step=step, title=self._title())
                 if deepspeed := getattr(trainer.accelerator, "deepspeed_engine_wrapped", None):
@@ -118,7 +149,7 @@ class Transformers(Adapter):
             length = batches and math.ceil(batches / trainer.args.gradient_accumulation_steps)
             first_batch = step % length if length and self._is_first_epoch else 0
             place = {"epoch": int(trainer.state.epoch or 0), "first_step": step, "first_batch": first_batch}
-            self.open_pass(name, loader, length=length, **place)
+            self.open_pass(name, loader, length=length, max_steps=trainer.state.max_steps, **place)
             self._training = self.pass_
             # A sampler skips what was done without reading it. A stream has to be read again.
             is_stream = isinstance(getattr(loader, "dataset", None), IterableDataset)
@@ -149,11 +180,24 @@ class Transformers(Adapter):
         if fetched[0]:
             self.begin_step()
             for batch in fetched[0]:
-                self.got_batch(batch)
+                self._count_batch(batch)
         else:  # the Trainer goes on asking a loader of unknown length, up to max_steps times
             self._is_loader_empty = True
             self.end_batches()
         return fetched
+
+    def _move_batch(self, move: Callable[..., Any], batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Reads a batch's padding while it is on the CPU. Accelerate moves it before the Trainer sees it."""
+        moved = move(batch, *args, **kwargs)
+        if self.is_recording:
+            self._moved[id(moved)] = sizes_of(batch)
+        return moved
+
+    def _count_batch(self, batch: Any) -> None:
+        if self.recording and self.is_recording and self.recording.current.step:
+            sizes = self._moved.pop(id(batch), {}) or sizes_of(batch)
+            self._lacks_size = not sizes
+            self.recording.count_sizes(sizes)
 
     def _gather(self, gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Ends the data wait: the fetch may end by summing the ranks' label counts, which waits for them."""
@@ -173,8 +217,18 @@ class Transformers(Adapter):
     def _prediction_step(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.pass_ is not self._training:  # a subclass may evaluate in a loop of its own
             self.begin_step()
-            self.got_batch(argument(args, kwargs, 1, "inputs"))
+            self._count_batch(argument(args, kwargs, 1, "inputs"))
         return timed(self.timeline, PHASE["forward"], run, *args, **kwargs)
+
+
+class _Scoring(Loop):
+    """Has the models that a rollout calls timed, such as a reference or a reward model."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.timeline, self.labels, self.faults = adapter.timeline, adapter.labels, adapter.faults
+
+    def is_timed(self, label: SpanLabel, module: Any = None) -> bool:
+        return self.timeline.top.label is STEP  # and not inside generate()
 
 
 class _Callbacks(Dispatch):

@@ -7,7 +7,7 @@ import torch
 
 from ..faults import ignoring
 
-# Its time is the host's.
+# These devices finish their work before a call returns, so the CPU's clock times them rightly.
 _SYNCHRONOUS = ("cpu", "meta")
 
 
@@ -15,7 +15,7 @@ def accelerator(stated: torch.device | None) -> torch.device | None:
     """Gives the job's accelerator, or None if it has none so far. A CUDA device comes with its index.
 
     Args:
-        stated: Where the host or the model says that the work runs. None: ask torch what is in use.
+        stated: Where the trainer or the model says that the work runs. None: ask torch what is in use.
     """
     if stated is None:
         return _cuda_in_use() or _other_in_use()
@@ -56,6 +56,27 @@ def device_facts(device: torch.device | None) -> dict[str, Any]:
     with ignoring(Exception):
         facts["gpu_memory_gb"] = torch.cuda.get_device_properties(device.index).total_memory / 1e9
     return facts
+
+
+def nvml_handle(index: int) -> Any:
+    """Finds a CUDA device in NVML. Their numbers can differ, because CUDA puts the fastest card first."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+
+
+def gpu_activity(index: int) -> dict[str, float]:
+    """Reads a GPU's utilization and clock. It raises where the driver has no answer."""
+    if torch.version.hip:
+        utilization, clock = torch.cuda.utilization(index), torch.cuda.clock_rate(index)
+    else:
+        import pynvml
+
+        handle = nvml_handle(index)
+        utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        clock = pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)
+    return {"utilization_percent": utilization, "clock_mhz": clock}
 
 
 def untimed_warning(device: torch.device) -> str:

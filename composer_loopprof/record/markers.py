@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, ProfilerAction
 from ..text import storable
 from ..tracing.cycle import Cycle, finite_numbers
+from . import clock
 from .labels import PHASE, SpanLabel
 from .recorder import Recorder
 from .timeline import Span
@@ -33,9 +34,14 @@ class _Open(Struct, gc=False, eq=False):
 
 
 class Marker:
-    """Times a piece of your code. Get one from `profiler.marker(name)`.
+    """Times a piece of your code in every step. Get one from `profiler.marker(name)`.
 
-    It is a context manager and a decorator. Where it cannot record, as in a loader's worker, it does nothing.
+    It has its own row in the report, and takes no time from its phase. It is a context manager and a
+    decorator, and works recursively and in threads.
+
+    It does nothing outside a call such as `fit()`, in a loader's worker, and in code that `torch.compile` has
+    compiled. In such code, use the decorator or `with profiler.marker(name):`, because torch 2.7 breaks the
+    graph at a `with` on any object that was made earlier.
 
     Example:
         >>> with profiler.marker("decode"):
@@ -70,18 +76,8 @@ class Marker:
             self._label.categories = tuple(map(storable, categories))
 
     def start(self) -> None:
-        """Begins a span, which lasts until `finish`.
-
-        Example:
-            >>> marker.start()
-            >>> save_samples()
-            >>> marker.finish()
-        """
-        if (
-            is_dynamo_compiling()
-            or (recorder := self._recorder) is None
-            or (recording := recorder.recording) is None
-        ):
+        """Begins a span, which lasts until `finish`."""
+        if is_dynamo_compiling() or not (recorder := self._recorder) or not (recording := recorder.recording):
             return
         if len(self._open) >= MAX_OPEN:
             recorder.faults.warn(
@@ -99,7 +95,7 @@ class Marker:
         if label.kind in ("phase", "callback"):
             self._open.append(_Open(owner, timeline.enter(label), True, None, is_announced))
         else:
-            span = Span(label, timeline.clock())
+            span = Span(label, clock.now())
             if is_in_loop:
                 timeline.open_markers.add(span)
             if cycle := self._cycle() if is_wanted else None:
@@ -120,7 +116,7 @@ class Marker:
         if opened.is_phase:
             timeline.leave(span)
         else:
-            span.end = timeline.clock()
+            span.end = clock.now()
             timeline.open_markers.discard(span)
             span.own += span.end - span.start
             for outer in reversed(self._open):  # under recursion, each moment counts once
@@ -141,16 +137,16 @@ class Marker:
         """
         if is_dynamo_compiling() or not self._is_wanted():
             return
-        assert self._recorder
         if cycle := self._cycle():
-            cycle.add("instant", self.name, self._recorder.timeline.clock(), self.categories)
+            cycle.add("instant", self.name, clock.now(), self.categories)
         self._announce("process_instant_event")
 
     def counter(self, values: Mapping[str, Any]) -> None:
         """Adds values to a graph in the trace, if the step is traced.
 
         Args:
-            values: Numbers or one-element tensors, by name. Those that are not finite are left out.
+            values: Numbers or one-element tensors, by name. Tensors are read when the cycle ends. Other
+                values, and those that are not finite, are left out.
 
         Example:
             >>> profiler.marker("queue").counter({"length": len(queue)})
@@ -225,10 +221,9 @@ class Marker:
         return bool(recording and recording.current.action in self._actions)
 
     def _cycle(self) -> Cycle | None:
-        recording = self._recorder and self._recorder.recording
-        return (
-            recording.tracer.cycle if recording and recording.current.action not in (SKIP, WARMUP) else None
-        )
+        if not self._recorder or not (recording := self._recorder.recording):
+            return None
+        return None if recording.current.action in (SKIP, WARMUP) else recording.tracer.cycle
 
     def _announce(self, method: str, **details: Any) -> None:
         if self._recorder:

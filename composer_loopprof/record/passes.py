@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..phases import PHASES
-from ..schedule import SKIP, AutoSchedule, CyclicSchedule, ProfilerAction, TorchSchedule
+from ..schedule import SKIP, ProfilerAction, TorchSchedule
 from ..text import counted, duration, printable
 from .labels import SpanLabel
 from .timeline import Row, Span, Timeline, no_time
@@ -23,12 +23,12 @@ class Timestamp(Struct):
 
 @dataclass(eq=False, slots=True)
 class Pass:
-    """Where a stream stands. Unless its host has a state of its own, it is the schedule's `state` too."""
+    """Where a stream stands. Unless its trainer has a state of its own, it is the schedule's `state` too."""
 
     timeline: Timeline
     name: str
     epoch: int
-    host_state: Any
+    trainer_state: Any
     is_traced: bool
     # Its time between steps, and the span that takes what nothing else claims.
     gap: Row
@@ -41,6 +41,9 @@ class Pass:
     is_main: bool = False  # of the call's first stream
     steps: int = 0
     steps_before: int = 0  # in the stream's earlier passes
+    # From this pass's start to the end of training, if the trainer knows that.
+    planned_steps: int | None = None
+    has_workers: bool = False  # whether its loader prepares batches while the loop goes on
     batches_without_update: int = 0
     totals: list[int] = field(default_factory=no_time)
     # In seconds, as far as the GPU has come.
@@ -68,14 +71,11 @@ class Pass:
 
     @property
     def state(self) -> Any:
-        return self if self.host_state is None else self.host_state
+        return self if self.trainer_state is None else self.trainer_state
 
     def ask(self, schedule: Any) -> Any:
         """Returns the schedule's action for the next step."""
-        if type(schedule) is CyclicSchedule and self.host_state is None:
-            # Most steps are skipped, and need no state to be built.
-            return SKIP if schedule.action_at(self.steps) is SKIP else schedule(self)
-        if isinstance(schedule, (TorchSchedule, AutoSchedule)):
+        if isinstance(schedule, TorchSchedule):
             return schedule.action_at(self.steps_before + self.steps)
         return schedule(self.state)
 
@@ -109,7 +109,7 @@ class Pass:
         return host, device if 2 * sum(device.values()) > sum(host.values()) else {}
 
     def metrics(self) -> dict[str, float]:
-        """Gives what a host's loggers get when the pass has ended: its seconds and this rank's throughput."""
+        """Gives the seconds and this rank's throughput, for a trainer's loggers once the pass has ended."""
         host, device = self.seconds_by_phase()
         seconds = {**(device or host), "wall": sum(host.values())}
         if device:

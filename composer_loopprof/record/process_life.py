@@ -1,67 +1,110 @@
 """A job's life outside its calls: from the process's start to the first, and from the last to its end."""
 
 import atexit
+import multiprocessing
 import os
 import sys
-import threading
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from ..faults import ignoring
+from ..background import BackgroundThread
+from ..faults import Faults, ignoring
 from ..store import frames
+from ..store.communication import Line
 from ..store.schema import Chunk, Event, StartUp
 from . import clock
+from .errors import describe
+from .memory.failures import failed_allocation
 
 # What importing one module may take without bytecode. With it, it is about a fifth of this.
 _IMPORT_S = 0.01
 # These run one job after another, so their process is older than the job.
 _SHELLS = ("ipykernel", "_pytest")
 
-_EXIT_PATIENCE_S = 1.0
+_EXIT_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True)
-class _CallEnd:
+class _LatestEnd:
     time: float  # by time.monotonic
     record: Path | None  # None if it cannot be added to at the exit
     origin: int  # of that record's times
+    explain: Callable[[], None] | None  # prints what the record says of a lack of memory
 
 
 # Each process's latest, by its id: a forked child inherits this.
-_call_ends: dict[int, _CallEnd] = {}
+_call_ends: dict[int, _LatestEnd] = {}
+# The seconds that each of the script's lines has taken before the first call, where those are watched.
+start_up_lines: defaultdict[Line, float] = defaultdict(float)
+# Each is called as a call begins.
+call_watchers: list[Callable[[], None]] = []
 
 
-def note_call_ended(record: Path | None, origin: int) -> None:
+def note_call_ended(record: Path | None, origin: int, explain: Callable[[], None] | None) -> None:
+    """Notes a call's end. If a lack of memory ends the process, `explain` runs once, after the traceback."""
     if not _call_ends:
         atexit.register(_record_exit)
-    _call_ends[os.getpid()] = _CallEnd(time.monotonic(), record if _owns_process() else None, origin)
+    if explain and failed_allocation(uncaught_error()):  # the call has lasted until the exit
+        explain()
+        explain = None
+    _call_ends[os.getpid()] = _LatestEnd(
+        time.monotonic(), record if _owns_process() else None, origin, explain
+    )
+
+
+def has_recorded() -> bool:
+    """Tells whether a call has ended in this process."""
+    return os.getpid() in _call_ends
 
 
 def note_call_began() -> None:
     """Leaves the record to its writer, in case the process exits in this call."""
+    for watcher in call_watchers:
+        watcher()
     if end := _call_ends.get(os.getpid()):
-        _call_ends[os.getpid()] = replace(end, record=None)
+        _call_ends[os.getpid()] = replace(end, record=None, explain=None)
 
 
 def _record_exit() -> None:
     """Adds the process's end to its last record, so that what came after the loop is accounted for."""
-    end = _call_ends.get(os.getpid())
-    if end is None or (record := end.record) is None:
+    if (end := _call_ends.get(os.getpid())) is None:
         return
-    chunk = Chunk(events=[Event("exit", (clock.now() - end.origin) / 1e9)])
+    is_readable = end.record is None or _append_exit(end.record, end.origin)
+    if end.explain and is_readable and failed_allocation(uncaught_error()):
+        end.explain()
+
+
+def _append_exit(record: Path, origin: int) -> bool:
+    """Returns False if the storage hangs."""
+    details = {} if (error := uncaught_error()) is None else {"error": describe(error)}
+    chunk = Chunk(events=[Event("exit", (clock.now() - origin) / 1e9, details=details)])
 
     def append() -> None:
         with ignoring(OSError):
             if record.exists():
                 frames.append(record, chunk)
 
-    writer = threading.Thread(target=append, name="loopprof-exit", daemon=True)  # the storage may hang
     with ignoring(RuntimeError):  # Python 3.12 starts no thread at exit
-        writer.start()
-        writer.join(_EXIT_PATIENCE_S)
+        return BackgroundThread("exit", Faults()).run(append, _EXIT_TIMEOUT_S)
+    return True
+
+
+def uncaught_error() -> BaseException | None:
+    """Returns the exception that is ending the process, for a function that runs at exit."""
+    return getattr(sys, "last_value", None) if _owns_process() else None
+
+
+def command_id() -> str:
+    """Returns an id that the children of one multiprocessing parent share, and else an empty one."""
+    with ignoring(psutil.Error):
+        if (parent := multiprocessing.parent_process()) and _owns_process():
+            return f"{parent.pid}-{psutil.Process(parent.pid).create_time():.2f}"
+    return ""
 
 
 def _owns_process() -> bool:
@@ -76,7 +119,8 @@ def start_up(profiler_made: float) -> StartUp:
         with ignoring(psutil.Error, OSError):
             age = _age(psutil.Process())
             since_made = min(age, now - profiler_made)
-            return StartUp(age - since_made, since_made, min(age, _ordinary_imports_s()))
+            line, seconds = max(list(start_up_lines.items()), key=lambda item: item[1], default=(None, 0))
+            return StartUp(age - since_made, since_made, min(age, _ordinary_imports_s()), line, seconds)
     return StartUp(0.0, now - max(profiler_made, ended.time if ended else profiler_made), None)
 
 

@@ -74,6 +74,26 @@ class RaiseOnRelease:
     __del__ = staticmethod(partial(_thread.interrupt_main, _SPARE_SIGNAL))  # type: ignore[arg-type]
 
 
+def when_released(callback: Callable[[], object]) -> object:
+    """Returns an object that calls back when its last reference goes.
+
+    It is a generator, because `__del__` could meet a signal before its first line, and lose the exception.
+    """
+
+    def wait() -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:
+            try:
+                callback()
+            except BaseException as error:
+                raise_later(error, sys._getframe())
+                RaiseOnRelease()
+
+    next(waiting := wait())
+    return waiting
+
+
 @contextmanager
 def keeping_signals() -> Iterator[None]:
     """Guards code that runs where Python discards exceptions, such as a finalizer.

@@ -3,11 +3,11 @@
 This is the hot path: it reads the clock and adds integers, and cannot raise.
 """
 
-from itertools import cycle
-from threading import get_ident
-from typing import Any, Protocol
+import sys
+from itertools import count
+from typing import Any, NamedTuple, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ..phases import PHASES
 from . import clock
@@ -21,7 +21,9 @@ class Span(Struct, gc=False, eq=False):
     label: SpanLabel
     start: int
     parent: Any = None
-    phase_totals: Any = None  # the phase totals that it is credited to when it ends
+    # The row in which it began, and that row's `phases`. The row itself would make a cycle of references.
+    row_id: int = -1
+    phase_totals: Any = None
     own: int = 0
     end: int = OPEN
     anchor: Any = None
@@ -39,6 +41,8 @@ class Row(Struct, gc=False, eq=False):
     spans: list[Span]
     # Calls and time by label, of the spans past the limit.
     overflow: dict[int, tuple[int, int]] | None = None
+    # The rows for one pass's time between steps all have the same.
+    id: int = field(default_factory=count().__next__)
 
     def add(self, span: Span) -> None:
         if len(self.spans) < MAX_SPANS_PER_ROW:
@@ -49,7 +53,19 @@ class Row(Struct, gc=False, eq=False):
             overflow[span.label.id] = (calls + 1, time + span.own)
 
 
-no_time = ([0] * len(PHASES)).copy
+def no_time() -> list[int]:
+    return [0] * len(PHASES)
+
+
+class ErrorSite(NamedTuple):
+    """Where the loop was when an exception was first seen."""
+
+    error: tuple[int, type] | None  # its id and type; None for one that Python will not show us again
+    row: Row
+    phase: int
+
+    def is_of(self, error: BaseException) -> bool:
+        return self.error in (None, *((id(one), type(one)) for one in (error, error.__context__)))
 
 
 class Watcher(Protocol):
@@ -58,53 +74,55 @@ class Watcher(Protocol):
 
 
 class Timeline:
-    __slots__ = ("clock", "open_markers", "row", "since", "thread", "top", "watchers")
+    """The stack of open spans, and the row that new ones count for."""
 
     def __init__(self) -> None:
         self.reset(thread=None)
 
     def reset(self, thread: int | None) -> None:
-        self.clock = clock.now
         self.thread = thread  # the training thread; None while nothing is recorded
-        self.since = self.clock()
+        self.since = clock.now()
         self.row = Row(0, 0, 0, 0, self.since, no_time(), [])
         self.top = Span(PHASE["other"], self.since)
         self.watchers: tuple[Watcher, ...] = ()
+        self.error_site: ErrorSite | None = None  # since the latest step began
         # The training thread's. They take no time from the spans around them.
         self.open_markers: set[Span] = set()
 
     def enter(self, label: SpanLabel) -> Span:
-        now = self.clock()
-        top = self.top
-        top.own += now - self.since
-        self.since = now
-        self.top = span = Span(label, now, top, self.row.phases)
-        if self.watchers:
-            for watcher in self.watchers:
-                watcher.entered(span)
+        self.settle()
+        self.top = span = Span(label, self.since, self.top, self.row.id, self.row.phases)
+        for watcher in self.watchers:
+            watcher.entered(span)
         return span
 
     def leave(self, span: Span) -> None:
         """Spans may be left in any order, and more than once."""
         if span.end != OPEN:
             return
-        span.end = now = self.clock()
-        top = self.top
-        top.own += now - self.since
-        self.since = now
-        if top is span:
+        if (error := sys.exc_info()[1]) is None:
+            if self.error_site and self.error_site.error:  # it has been caught
+                self.error_site = None
+        elif not isinstance(error, StopIteration | GeneratorExit):
+            self.note_error(error)
+        self.settle()
+        span.end = self.since
+        if self.top is span:
             self.top = span.parent
         else:
             self._unlink(span)
         span.phase_totals[span.label.phase] += span.own
-        spans = self.row.spans
-        if len(spans) < MAX_SPANS_PER_ROW:
-            spans.append(span)
-        else:
-            self.row.add(span)
-        if self.watchers:
-            for watcher in self.watchers:
-                watcher.left(span)
+        self.row.add(span)
+        for watcher in self.watchers:
+            watcher.left(span)
+
+    def note_error(self, error: BaseException | None, is_shown_again: bool = True) -> None:
+        """Remembers the innermost span, unless the exception has been seen further in. None is any."""
+        site = self.error_site
+        if site is None or (error is not None and not site.is_of(error)):
+            site = ErrorSite(None, self.row, self.top.label.phase)
+        is_known = error is not None and is_shown_again
+        self.error_site = site._replace(error=(id(error), type(error)) if is_known else None)
 
     def leave_scope(self, root: Span, outer: Row) -> None:
         """Ends a step's or a pass's span with all that is still open inside it."""
@@ -115,7 +133,7 @@ class Timeline:
 
     def settle(self) -> None:
         """Brings the innermost span's time up to now."""
-        now = self.clock()
+        now = clock.now()
         self.top.own += now - self.since
         self.since = now
 
@@ -131,44 +149,3 @@ class Timeline:
 
     def unwatch(self, watcher: Watcher) -> None:
         self.watchers = tuple(other for other in self.watchers if other is not watcher)
-
-
-class Block:
-    """A reusable `with` block that takes its labels in turn. None stands for a use that is not timed.
-
-    Lightning enters many in each step, so this spells out the usual case of `enter` and `leave`.
-    """
-
-    __slots__ = ("_labels", "_open", "_timeline")
-
-    def __init__(self, timeline: Timeline, labels: list[SpanLabel | None]) -> None:
-        self._timeline, self._labels = timeline, cycle(labels)
-        self._open: list[Span | None] = []
-
-    def __enter__(self) -> None:
-        timeline = self._timeline
-        if timeline.thread != get_ident():
-            return
-        label = next(self._labels)
-        if label is None or timeline.watchers:
-            self._open.append(None if label is None else timeline.enter(label))
-            return
-        now, top = timeline.clock(), timeline.top
-        top.own += now - timeline.since
-        timeline.since = now
-        timeline.top = span = Span(label, now, top, timeline.row.phases)
-        self._open.append(span)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        timeline = self._timeline
-        if timeline.thread != get_ident() or not self._open or (span := self._open.pop()) is None:
-            return
-        spans = timeline.row.spans
-        if span is not timeline.top or timeline.watchers or len(spans) >= MAX_SPANS_PER_ROW:
-            timeline.leave(span)
-            return
-        span.end = now = timeline.clock()
-        span.own += now - timeline.since
-        timeline.since, timeline.top = now, span.parent
-        span.phase_totals[span.label.phase] += span.own
-        spans.append(span)

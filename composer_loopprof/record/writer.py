@@ -1,23 +1,28 @@
 """Rows on their way to the run record. The training thread appends; a background thread writes."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import to_builtins
 
 from ..background import BackgroundThread
 from ..faults import Faults
 from ..store.attempt import Attempt
 from ..store.schema import (
     BETWEEN_STEPS,
+    CALL,
     COUNTERS,
     INTERNED,
+    MEMORY,
+    ROW,
     TABLES,
     Chunk,
     Event,
     LabelInfo,
+    MemoryReading,
     Source,
     StreamInfo,
     pack,
@@ -26,7 +31,7 @@ from ..text import storable
 from ..tracing.cycle import Counters
 from . import clock
 from .labels import SpanLabels
-from .packing import PackedRow, pack_row, tables
+from .packing import pack_row
 from .slowest import SlowestSteps
 from .timeline import Row
 
@@ -45,13 +50,14 @@ class RecordWriter:
         self.origin = clock.now()
         self.row_count = 0
         self.streams: list[StreamInfo] = []
+        self.memory: dict[str, MemoryReading] = {}  # each device's latest
         # Run on the writer's thread, to add what is too costly to prepare on the loop's.
         self.before_write: list[Callable[[], None]] = []
-        self._rows: deque[PackedRow] = deque()
+        self._rows: deque[tuple[bytes, bytes]] = deque()  # each with its calls
         self._tables: dict[str, deque[tuple[Any, ...]]] = {
             name: deque(maxlen=MAX_UNWRITTEN_ROWS) for name in TABLES if name not in ("rows", "calls")
         }
-        self._interned = {column: _Interned() for column in INTERNED if column != "label"}
+        self._interned: dict[str, dict[Any, int]] = {column: {} for column in INTERNED if column != "label"}
         self._events: deque[Event] = deque()
         self._sources: deque[Source] = deque()
         self._gap: Event | None = None
@@ -59,9 +65,9 @@ class RecordWriter:
         self._expected: set[tuple[int, int]] = set()
         self._newly_expected: deque[tuple[int, int]] = deque()
         self._slowest = SlowestSteps()
-        self._written_rows = self._written_labels = self._written_streams = 0
+        self._written: Counter[str] = Counter()  # how many rows, and names of each kind
         self._failing_since: float | None = None
-        self._thread = BackgroundThread("record writer", faults, self._write, FLUSH_EVERY_S)
+        self._thread = BackgroundThread("record writer", faults, self._write, lambda: FLUSH_EVERY_S)
 
     def start(self) -> None:
         self.add_event("began")
@@ -99,7 +105,7 @@ class RecordWriter:
         if self._gap:
             self.end_gap()
         self._slowest.offer(row, position)  # first, so that the writer never finds the row without it
-        self._rows.append(pack_row(row))
+        self._rows.append(pack_row(row, self.origin))
         self.row_count = position + 1
 
     def _drop(self, row: Row) -> None:
@@ -126,6 +132,10 @@ class RecordWriter:
         self.add_event("overhead", (now - since) / 1e9)
         return now
 
+    def add_memory(self, reading: MemoryReading) -> None:
+        self.memory[reading.device] = reading
+        self.add_event(MEMORY, **to_builtins(reading))
+
     def update_machine(self, facts: dict[str, Any]) -> None:
         """Records facts about the machine that may not have been known when the header was written."""
         self._machine_updates.append(facts)
@@ -136,7 +146,7 @@ class RecordWriter:
 
     def intern(self, column: str, value: Hashable) -> int:
         """Gives a value's number in one of the INTERNED columns. Only one thread may ask for each column."""
-        return self._interned[column].number_of(value)
+        return self._interned[column].setdefault(value, len(self._interned[column]))
 
     def add_source(self, source: Source) -> None:
         self._sources.append(source)
@@ -156,6 +166,10 @@ class RecordWriter:
     def flush(self, limit_s: float) -> bool:
         """Writes all that waits, and tells whether the storage answered in time, if only with an error."""
         return self.run(self._write_or_retry, limit_s)
+
+    def submit(self, task: Callable[[], object]) -> None:
+        """Queues a task that touches the run folder."""
+        self._thread.submit(task)
 
     def run(self, task: Callable[[], object], limit_s: float) -> bool:
         """Runs a task that touches the run folder, and tells whether it ended in time."""
@@ -184,22 +198,18 @@ class RecordWriter:
         }
         expected = _drain(self._newly_expected)
         events, rows = _drain(self._events), _drain(self._rows)  # in this order: no end before its rows
-        row_table, call_table = tables(rows, self.origin)
-        slow_steps = list(self._slowest.trees(range(self._written_rows, self._written_rows + len(rows))))
+        first_row = self._written["row"]
+        self._written["row"] += len(rows)
+        slow_steps = list(self._slowest.trees(range(first_row, self._written["row"])))
         # Names last, so that all that the rows refer to is among them.
-        labels, streams = (
-            self._labels.all[self._written_labels :],
-            self.streams[self._written_streams :],
-        )
-        fields |= {INTERNED[column]: _drain(values.unwritten) for column, values in self._interned.items()}
-        self._written_rows += len(rows)
-        self._written_labels += len(labels)
-        self._written_streams += len(streams)
+        labels, streams = self._take_new("label", self._labels.all), self._take_new("stream", self.streams)
+        for column, known in self._interned.items():
+            fields[INTERNED[column]] = self._take_new(column, known)
         return Chunk(
             labels=[LabelInfo(a.kind, a.name, a.event, a.phase) for a in labels],
             streams=streams,
-            rows=pack(row_table),
-            calls=pack(call_table),
+            rows=pack(np.frombuffer(b"".join(row for row, _ in rows), ROW)),
+            calls=pack(np.frombuffer(b"".join(calls for _, calls in rows), CALL)),
             slow_steps=slow_steps,
             warnings=_drain(self._faults.unsaved),
             expected=expected,
@@ -209,17 +219,11 @@ class RecordWriter:
             **fields,
         )
 
-
-class _Interned:
-    def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self.unwritten: deque[Hashable] = deque()
-
-    def number_of(self, value: Hashable) -> int:
-        if value not in self._numbers:
-            self._numbers[value] = len(self._numbers)
-            self.unwritten.append(value)
-        return self._numbers[value]
+    def _take_new(self, kind: str, names: Iterable[T]) -> list[T]:
+        """Gives the names that have been added since the last chunk."""
+        new = list(names)[self._written[kind] :]
+        self._written[kind] += len(new)
+        return new
 
 
 def _drain(queue: deque[T]) -> list[T]:

@@ -1,6 +1,5 @@
 """The files of one rank's attempt at a run, as the training process writes them."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -9,10 +8,9 @@ from pathlib import Path
 
 from ..faults import Faults
 from . import frames
-from .files import scratch_folder
 from .live import request_path
-from .names import RECORDS, is_url
-from .remote import RemoteFolder
+from .names import RECORDS, absolute, is_url, shown_location, snapshot_path
+from .remote import RemoteFolder, with_local_copy
 from .schema import Chunk, Header
 
 UPLOAD_EVERY_S = 30
@@ -27,11 +25,10 @@ class Attempt:
     A folder that cannot be appended to, such as a URL, is written locally and copied to `remote`.
     """
 
-    def __init__(self, folder: str, header: Header, faults: Faults) -> None:
+    def __init__(self, folder: str, header: Header, faults: Faults, directory: str = ".") -> None:
         self.header = header
-        self.shown_folder = folder
-        # Absolute, because the job may change its directory.
-        self.destination = folder if is_url(folder) else absolute(folder)
+        self.shown_folder = shown_location(folder)
+        self.destination = folder if is_url(folder) else absolute(folder, directory)
         self.folder = Path(self.destination)
         self.remote: RemoteFolder | None = None
         self.created = 0.0  # by the file system's clock
@@ -83,7 +80,7 @@ class Attempt:
 
     def _open(self) -> None:
         if self.remote is None and (is_url(self.destination) or not self._create_in_place()):
-            self.remote = RemoteFolder(self.destination, scratch_folder())
+            self.remote = with_local_copy(self.destination)
             self.folder = self.remote.local
         if self.remote:
             self._create()
@@ -110,11 +107,26 @@ class Attempt:
             return False
         return True
 
+    def write_snapshot(self, content: bytes) -> None:
+        """Saves a snapshot of the GPU's allocator beside the record, in place of an earlier one."""
+        path = snapshot_path(self.record)
+        try:
+            path.with_suffix(".part").write_bytes(content)
+            path.with_suffix(".part").replace(path)
+        except OSError as error:
+            self._faults.storage(self.shown_folder, error)
+        else:
+            if self.remote:
+                self.upload(path)
+
     def remove(self) -> None:
         """Removes the record and the files beside it, and the folders that this leaves empty."""
         with suppress(OSError):
             for path in self.record.parent.glob(f"{self.name}.*"):
                 path.unlink()
+                if self.remote:
+                    with suppress(Exception):  # each file system has its own
+                        self.remote.remove(path)
             if not any(self.record.parent.glob("*.record")):
                 request_path(self.folder).unlink(missing_ok=True)
             self.record.parent.rmdir()
@@ -125,11 +137,11 @@ class Attempt:
         if self.remote and self.opened.is_set() and time.monotonic() - self._uploaded_at > pause:
             self.upload_record()
 
-    def upload_record(self) -> None:
+    def upload_record(self) -> bool:
+        """Copies the record and the notes on its cycles to `remote`, and tells whether that worked."""
         self._uploaded_at = time.monotonic()
-        for path in (self.record, self.record.with_suffix(".cycles")):
-            if self.remote and path.exists():
-                self.upload(path)
+        paths = (self.record, self.record.with_suffix(".cycles"))
+        return all(self.upload(path) for path in paths if self.remote and path.exists())
 
     def upload(self, path: Path) -> bool:
         """Copies a file of the local folder to `remote`, and tells whether that worked."""
@@ -137,13 +149,16 @@ class Attempt:
         try:
             self.remote.upload(path)
         except Exception as error:  # each file system has its own
-            self._faults.storage(self.shown_folder, f"in an upload: {error}")
+            self.warn_of_upload(f"in an upload: {error}")
             return False
         return True
 
-
-def absolute(path: str) -> str:
-    """Resolves `~` and the working directory. If that directory has been removed, the path stays relative."""
-    with suppress(OSError):
-        return str(Path(os.path.expanduser(path)).absolute())
-    return path
+    def warn_of_upload(self, problem: str) -> None:
+        if self.remote is None:
+            self._faults.storage(self.shown_folder, problem)
+        elif not self.remote.is_closed:
+            self._faults.warn(
+                "upload",
+                f"cannot write to {self.shown_folder} ({problem}). Training goes on. The run is kept in "
+                f"{self.remote.local} until an upload works; older traces may be lost.",
+            )

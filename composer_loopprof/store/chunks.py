@@ -1,10 +1,8 @@
-"""One record file's chunks joined into tables, read anew or from where the last read ended."""
+"""One record file's chunks joined into arrays, read anew or from where the last read ended."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,19 +11,16 @@ import numpy as np
 from msgspec import defstruct, field, structs
 
 from . import frames
-from .columns import Table
 from .schema import TABLES, Chunk
-from .spool import Spool
 from .unpacking import unpack
 
 # Calls are kept by label, since that is how they are analysed, and so each needs its row.
 LABEL_CALL = np.dtype([("row", "<i4"), ("count", "<u4"), ("seconds", "<f4")])
-# Frames are unpacked together until they fill so much of the file: numpy is slow on a single one.
-BATCH_BYTES = 4 * 10**6
-# Once a block of this size is freed, glibc keeps a batch's memory for the next, and spares its page faults.
-_REUSED_BYTES = 32 * 10**6
-_MAX_KEPT_BYTES = 10**9  # in memory
-_MAX_SPOOLED_BYTES = 4 * 10**9
+# Frames are unpacked together until they fill so much of the file, because numpy is slow on a single one.
+BATCH_BYTES = 300_000
+# A small file can unpack to a thousand times its size, so the limit on the file is not enough.
+MAX_UNPACKED_BYTES = 8 * 10**9
+_MAX_KEPT_BYTES = 10**9
 _TAIL_BYTES = 16  # a frame ends with its checksum
 
 # A chunk with None for what it lacks. Making a dozen empty lists would take longer than decoding it.
@@ -36,93 +31,75 @@ _SparseChunk: Any = defstruct(
 )
 
 
-class Tables:
-    """The schema's TABLES, with the calls apart, in a table for each label."""
-
-    def __init__(self, spool: Spool | None = None) -> None:
-        self.spool = spool or Spool()
-        self.by_name = {name: Table(dtype, self.spool) for name, dtype in TABLES.items() if name != "calls"}
-        self.calls: dict[int, Table] = defaultdict(partial(Table, LABEL_CALL, self.spool))
-
-    def add(self, packed: dict[str, list[bytes]]) -> None:
-        """Appends the packed tables of several frames, given by name."""
-        first_row = len(self.by_name["rows"])
-        new = {name: unpack(packed[name], dtype) for name, dtype in TABLES.items() if packed[name]}
-        if calls := new.pop("calls", None):
-            self._add_calls(calls, first_row, new["rows"]["calls"] if "rows" in new else np.zeros(0, int))
-        for name, columns in new.items():
-            self.by_name[name].append(columns)
-
-    def extend(self, later: "Tables") -> None:
-        """Appends the tables of the frames that follow. Only the calls count their rows from 0 there."""
-        shift = partial(np.add, len(self.by_name["rows"]))
-        for label, table in later.calls.items():
-            for name, column in table.columns.items():
-                self.calls[label].columns[name].extend(column, shift if name == "row" else None)
-        for title, table in later.by_name.items():
-            for name, column in table.columns.items():
-                self.by_name[title].columns[name].extend(column)
-        self.spool.size += later.spool.size
-        self.spool.in_memory += later.spool.in_memory
-
-    def _add_calls(self, calls: dict[str, np.ndarray], first_row: int, calls_in_rows: np.ndarray) -> None:
-        labels = calls.pop("label")
-        if calls_in_rows.sum() != len(labels):
-            raise ValueError("the record's calls do not match its steps")
-        rows = np.arange(first_row, first_row + len(calls_in_rows), dtype=np.int32)
-        calls["row"] = rows.repeat(calls_in_rows)
-        # numpy's stable sort takes one pass for each byte.
-        labels = labels.astype(np.min_scalar_type(highest := int(labels.max())))
-        order = labels.argsort(kind="stable")
-        ends = labels.searchsorted(np.arange(highest + 1, dtype=labels.dtype), "right", order)
-        # The counts are mostly all 1, and then need no sorting.
-        calls = {name: one if one.min() == one.max() else one.take(order) for name, one in calls.items()}
-        for label, (start, end) in enumerate(pairwise([0, *ends])):
-            if start < end:
-                self.calls[label].append({name: values[start:end] for name, values in calls.items()})
-
-
 class Contents:
     """A record file up to the byte `end`: its tables, and all the rest as one chunk."""
 
-    def __init__(self, spool: Spool | None = None, start: int = 0) -> None:
-        self.tables, self.rest = Tables(spool), Chunk()
-        self.end = start
+    def __init__(self) -> None:
+        self.rest, self.end = Chunk(), 0
+        self.size = 0  # of the tables and the stacks, in bytes
+        # A bytearray grows in place, where joining arrays would need the memory twice.
+        self._tables = {name: bytearray() for name in TABLES if name != "calls"}
+        self._calls: dict[int, bytearray] = defaultdict(bytearray)
 
-    def read_on(self, path: Path, until: int = sys.maxsize) -> None:
-        """Adds the frames that follow and begin before a byte. Damage raises once those before it are in."""
+    def tables(self) -> dict[str, np.ndarray]:
+        """Gives the schema's TABLES, but for the calls."""
+        return {name: _read_only(content, TABLES[name]) for name, content in self._tables.items()}
+
+    def calls(self) -> dict[int, np.ndarray]:
+        """Gives an array of LABEL_CALL for each label that has calls."""
+        return {label: _read_only(content, LABEL_CALL) for label, content in self._calls.items()}
+
+    def read_on(self, path: Path) -> None:
+        """Adds the frames that follow `end`. Damage raises once those before it are in."""
+        # The arrays of an earlier read may still be in use, and their memory must not move.
+        self._tables = {name: content.copy() for name, content in self._tables.items()}
+        self._calls.update({label: content.copy() for label, content in self._calls.items()})
         batch: list[Any] = []
-        start, end = self.end, self.end
+        start = end = self.end
         try:
-            for chunk, end in frames.read_from(path, _SparseChunk, start, until):
+            for chunk, end in frames.read_from(path, _SparseChunk, start):
                 batch.append(chunk)
                 if end - start >= BATCH_BYTES:
                     full, batch, start = batch, [], end
-                    np.empty(_REUSED_BYTES, np.uint8)
                     self._add(full)
         finally:
             self._add(batch)
             self.end = end
 
-    def extend(self, later: "Contents") -> None:
-        """Appends the part of the file that begins at `end`."""
-        self.tables.extend(later.tables)
-        self._add([later.rest])
-        self.end = later.end
-
     def _add(self, chunks: list[Any]) -> None:
         by_field = zip(Chunk.__struct_fields__, zip(*map(structs.astuple, chunks), strict=True), strict=False)
         parts = defaultdict(list, {name: list(filter(None, values)) for name, values in by_field})
-        self.tables.add(parts)
-        for name, new in parts.items():
+        self.size += sum(sum(map(len, parts[name])) for name in TABLES)
+        self.size += sum(map(len, chain.from_iterable(parts["packed_stacks"])))
+        if self.size > MAX_UNPACKED_BYTES:
+            raise ValueError(f"a rank's record unpacks to more than {MAX_UNPACKED_BYTES // 10**6:,} MB")
+        new = {name: unpack(parts[name], dtype) for name, dtype in TABLES.items()}
+        self._add_calls(new.pop("calls"), new["rows"]["calls"])
+        for name, table in new.items():
+            self._tables[name] += table.view(np.uint8).data
+        for name, values in parts.items():
             if isinstance(joined := getattr(self.rest, name), list):
-                joined.extend(chain.from_iterable(new))
+                joined.extend(chain.from_iterable(values))
             elif isinstance(joined, dict):
-                joined.update(chain.from_iterable(map(dict.items, new)))
+                joined.update(chain.from_iterable(map(dict.items, values)))
 
-    @property
-    def in_memory(self) -> int:
-        return self.tables.spool.in_memory + sum(map(len, self.rest.packed_stacks))
+    def _add_calls(self, calls: np.ndarray, calls_in_rows: np.ndarray) -> None:
+        if calls_in_rows.sum() != len(calls):
+            raise ValueError("the record's calls do not match its steps")
+        first_row = len(self._tables["rows"]) // TABLES["rows"].itemsize
+        table = np.empty(len(calls), LABEL_CALL)
+        table["row"] = np.arange(first_row, first_row + len(calls_in_rows)).repeat(calls_in_rows)
+        table["count"], table["seconds"] = calls["count"], calls["seconds"]
+        # numpy's stable sort takes one pass for each byte of the type.
+        labels = calls["label"].astype(np.min_scalar_type(calls["label"].max(initial=0)))
+        by_label = table.take(labels.argsort(kind="stable"))
+        for label, (start, end) in enumerate(pairwise([0, *np.bincount(labels).cumsum()])):
+            if start < end:
+                self._calls[label] += by_label[start:end].data
+
+
+def _read_only(content: bytearray, dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(memoryview(content).toreadonly(), dtype)
 
 
 class ChunkCache:
@@ -140,11 +117,8 @@ class ChunkCache:
             contents = Contents()
         yield contents
         self._kept[path] = contents, _tail(path, contents.end)
-        memory = sum(one.in_memory for one, _ in self._kept.values())
-        spooled = sum(one.tables.spool.size for one, _ in self._kept.values())
-        while memory > _MAX_KEPT_BYTES or spooled > _MAX_SPOOLED_BYTES:
-            oldest, _ = self._kept.pop(next(iter(self._kept)))
-            memory, spooled = memory - oldest.in_memory, spooled - oldest.tables.spool.size
+        while sum(one.size for one, _ in self._kept.values()) > _MAX_KEPT_BYTES:
+            del self._kept[next(iter(self._kept))]
 
 
 def _tail(path: Path, end: int) -> bytes:

@@ -1,10 +1,7 @@
-"""Care for the file system that the job shares with us: its free space, its locks and scratch folders."""
+"""Care for the file system that the job shares with us: its free space and its locks."""
 
-import atexit
 import errno
-import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -35,15 +32,3 @@ def locked(path: Path, timeout_s: float = -1) -> Iterator[None]:
         except (OSError, NotImplementedError):
             pass
         yield
-
-
-def scratch_folder() -> Path:
-    """Makes a folder on the local disk that lasts until this process ends."""
-    folder, owner = tempfile.mkdtemp(prefix="loopprof-"), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == owner:  # a forked child that exits runs this too
-            shutil.rmtree(folder, ignore_errors=True)
-
-    return Path(folder)

@@ -4,15 +4,20 @@ import os
 import tempfile
 from pathlib import Path
 
+from ..masking import masked_text
 from .chunks import ChunkCache
-from .names import RECORDS, is_url
-from .notes import CycleNote
+from .names import RECORDS, is_url, shown_location
 from .reader import Record, read_notes, read_record
-from .remote import RemoteFolder, check_url
+from .remote import check_url, download_records
 from .runs import AttemptFile, Run, find_runs
+from .schema import CycleNote
 
-# Of one rank. Reading takes about twice as much memory, and a temporary file.
+# Of one rank. Reading takes about five times as much memory.
 MAX_RECORD_BYTES = 2 * 10**9
+
+
+class NoRecord(ValueError):
+    """A local folder holds no run, and none lies near it."""
 
 
 class RunFolder:
@@ -25,37 +30,38 @@ class RunFolder:
         only_rank: int | None = None,
         cache: ChunkCache | None = None,
     ) -> None:
-        self.location = location
+        self._url, self.location = location.rstrip("/"), shown_location(location)
         self.is_remote = is_url(location)
         self.is_copy = self.is_remote and local is None
         self._cache = None if self.is_copy else cache  # each copy has a new path
         self.damage: list[str] = []
         self.path = local or (self._download() if self.is_remote else Path(os.path.expanduser(location)))
         if not self.path.is_dir():
-            raise ValueError(f"{location} {'is not a folder' if self.path.exists() else 'does not exist'}")
+            raise ValueError(
+                f"{self.location} {'is not a folder' if self.path.exists() else 'does not exist'}"
+            )
         # What the paths of its traces start with.
-        self.shown = location.rstrip("/") if self.is_remote else str(self.path.absolute())
+        self.shown = self.location.rstrip("/") if self.is_remote else str(self.path.absolute())
         self.runs = find_runs(self.path, self._note_damage, only_rank)
         if not self.runs:
-            raise ValueError(
-                self.damage[0] if self.damage else f"{location} holds no run record{self._hint()}"
-            )
+            raise ValueError(self.damage[0]) if self.damage else self._no_record()
 
     def _download(self) -> Path:
         check_url("the folder", self.location)
         self._copy = tempfile.TemporaryDirectory(prefix="loopprof-")
         try:
-            RemoteFolder(self.location, Path(self._copy.name)).download_records()
+            download_records(self._url, Path(self._copy.name))
         except FileNotFoundError:
             raise ValueError(f"{self.location} holds no run record") from None
         except Exception as error:  # each file system has its own
-            raise ValueError(f"{self.location} cannot be read: {error}") from None
+            raise ValueError(f"{self.location} cannot be read: {masked_text(str(error))}") from None
         return Path(self._copy.name)
 
-    def _hint(self) -> str:
+    def _no_record(self) -> ValueError:
         nearby = [*self.path.absolute().parents[:2], *sorted(self.path.glob("*/"))]
         found = next((folder for folder in nearby if any((folder / RECORDS).glob("*.record"))), None)
-        return f"; did you mean {found}?" if found else ""
+        problem = f"{self.location} holds no run record"
+        return ValueError(f"{problem}; did you mean {found}?") if found else NoRecord(problem)
 
     def _note_damage(self, line: str) -> None:
         if line not in self.damage:
@@ -82,6 +88,6 @@ class RunFolder:
     def locate(self, note: CycleNote) -> str | None:
         """Where a cycle's trace is; None if it has been removed."""
         if self.is_remote and not Path(note.path).is_absolute():
-            return f"{self.shown}/{note.path}"
+            return f"{self._url}/{note.path}"
         path = (self.path / note.path).absolute()
         return str(path) if path.exists() else None

@@ -2,9 +2,8 @@
 
 import os
 import struct
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -20,7 +19,7 @@ _ALL_BITS = 0xFFFFFFFF
 _MAX_FRAME_BYTES = 500 * 10**6  # once unpacked; a larger one counts as damage
 _LEVEL = 2  # as small as zlib's level 1, in 60% of its time
 _HIGHEST_RATIO = 1032  # of the deflate format
-_BUFFER_BYTES, _SEARCHED_BYTES = 2**16, 10**6
+_BUFFER_BYTES = 2**16
 
 T = TypeVar("T")
 # zlib-ng inflates in two thirds of zlib's time. Its stub takes this class for an instance.
@@ -28,10 +27,6 @@ _InflateError = cast(type[Exception], zlib_ng.error)
 
 
 class DamagedFile(ValueError):
-    pass
-
-
-class NewerFormat(ValueError):
     pass
 
 
@@ -74,20 +69,20 @@ def read(path: Path, content: type[T]) -> Iterator[T]:
     return (one for one, _ in read_from(path, content, 0))
 
 
-def read_from(path: Path, content: type[T], start: int, until: int = sys.maxsize) -> Iterator[tuple[T, int]]:
-    """Yields each frame that begins between two bytes, with the byte at which it ends."""
+def read_from(path: Path, content: type[T], start: int) -> Iterator[tuple[T, int]]:
+    """Yields each frame from the byte `start` on, with the byte at which it ends."""
     decoder = msgspec.msgpack.Decoder(content)
     with path.open("rb", _BUFFER_BYTES) as file:
         preamble = file.read(_PREAMBLE.size)
         if len(preamble) < _PREAMBLE.size or not preamble.startswith(_MAGIC):
             raise DamagedFile(f"{path} is damaged: it does not start like a run record")
         if (version := _PREAMBLE.unpack(preamble)[1]) > FORMAT:
-            raise NewerFormat(
+            raise ValueError(
                 f"{path} has format {version}, and this release reads up to {FORMAT}; "
                 "upgrade composer_loopprof"
             )
         end = file.seek(max(start, _PREAMBLE.size))
-        while end < until and len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
+        while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
             length, inverted = _LENGTH.unpack(prefix)
             if length ^ inverted != _ALL_BITS:
                 raise _damage(path, end)
@@ -101,16 +96,15 @@ def read_from(path: Path, content: type[T], start: int, until: int = sys.maxsize
             yield one, end
 
 
-def likely_start(path: Path, near: int) -> int | None:
-    """Finds a byte, soon after a given one, that looks like a frame's first. Only reading up to it tells."""
-    with path.open("rb") as file:
-        file.seek(near)
-        window = file.read(_SEARCHED_BYTES)
-    for at in range(len(window) - _LENGTH.size):
-        length, inverted = _LENGTH.unpack_from(window, at)
-        if length ^ inverted == _ALL_BITS:
-            return near + at
-    return None
+@contextmanager
+def until_damage(path: Path, on_damage: Callable[[str], None]) -> Iterator[None]:
+    """Ends a block that reads a file where that is damaged or cannot be read, and reports why."""
+    try:
+        yield
+    except DamagedFile as error:
+        on_damage(str(error))
+    except OSError as error:
+        on_damage(f"{path} cannot be read: {error.strerror}")
 
 
 def _inflated(packed: bytes) -> bytes:

@@ -10,14 +10,38 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from .communication import Communication, Line
 from .names import RECORDS
 
 MAX_CAPTURE_STEPS = 1_000
 # A rank that has been in one span for longer counts as stuck.
 STUCK_AFTER_S = 5
 _MAX_BYTES = 1_000_000
+# Work that may well take long.
+COMPILE, CHECKPOINT, EVALUATION = "a compile", "a checkpoint", "an evaluation"
 
 T = TypeVar("T")
+
+
+class Bystander(Struct, omit_defaults=True):
+    """Another thread of a rank, or a worker of the loader that it waits for."""
+
+    name: str
+    stack: list[str] = []  # outermost first
+    where: Line | None = None
+    is_idle: bool = False  # a worker that has nothing to do
+    exit_code: int | None = None  # of a worker that has ended; a signal's number is negative
+
+
+class Standstill(Struct, omit_defaults=True):
+    """A loop that has been in one span for a while."""
+
+    seconds: float = 0.0  # for which neither its stack nor its collectives have changed
+    where: Line | None = None
+    work: str = ""  # COMPILE, CHECKPOINT or EVALUATION, if it is in one
+    is_computing: bool = False
+    threads: list[Bystander] = []
+    workers: list[Bystander] = []
 
 
 class Heartbeat(Struct, kw_only=True):
@@ -32,6 +56,11 @@ class Heartbeat(Struct, kw_only=True):
     request: str = ""  # the last one that it has seen
     is_served: bool = False
     calls_ended: int = 0  # a record that knows of fewer has lost its end
+    is_starting: bool = False  # whether its first step is still to come
+    standstill: Standstill | None = None
+    longest_standstill_s: float = 0.0  # of those that it has got over
+    communication: Communication | None = None  # in a standstill, and after the call
+    has_failed_waiting: bool = False  # whether a collective has raised the error that ended it
 
 
 class CaptureRequest(Struct, kw_only=True):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from string import Formatter
@@ -11,8 +11,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from ..masking import masked_name
 from ..text import printable, suggestion
 
+UNNAMED_RUN = "loopprof_run"
 RECORDS = "loopprof"
 PENDING = "loopprof/pending"
 TRACES = "torch_traces"
@@ -46,6 +48,11 @@ class Output(Struct, frozen=True):
 
 def is_url(folder: object) -> bool:
     return "://" in str(folder)
+
+
+def shown_location(location: str) -> str:
+    """A folder or a file as messages and reports name it: a URL loses its credentials."""
+    return masked_name(location) if is_url(location) else location
 
 
 def is_inside(path: Path, folder: Path) -> bool:
@@ -114,3 +121,19 @@ def staged(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def default_run_name() -> str:
+    return os.environ.get("RUN_NAME", UNNAMED_RUN)
+
+
+def absolute(path: str, start: str = ".") -> str:
+    """Resolves `~` and a path from `start`. If the working directory has been removed, it stays relative."""
+    with suppress(OSError):
+        return str(Path(start, os.path.expanduser(path)).absolute())
+    return path
+
+
+def snapshot_path(record: Path) -> Path:
+    """Gives the place of the allocator's snapshot that belongs to a record."""
+    return record.with_suffix(".pickle")

@@ -16,6 +16,7 @@ from . import frames
 from .live import heartbeat_path
 from .names import RECORDS
 from .schema import Chunk, Header
+from .upgrade import upgraded_header
 
 # Ranks of one launch begin their first call within this time, whatever their clocks say.
 _LAUNCH_WINDOW_S = 3600
@@ -27,9 +28,14 @@ class AttemptFile:
     path: Path
     header: Header
 
+    @property
+    def is_here(self) -> bool:
+        """Whether its process id means the same to this process."""
+        return (self.header.node, self.header.pid_space) == (node_name(), pid_space())
+
     def is_alive(self, now: float | None = None) -> bool:
         """Whether its process still exists. On another node, that is judged by its files' age."""
-        if (self.header.node, self.header.pid_space) != (node_name(), pid_space()):
+        if not self.is_here:
             now = now or storage_time(self.path.parent)
             files = (path for path in (self.path, heartbeat_path(self.path)) if path.exists())
             return any(now - path.stat().st_mtime < _SILENCE_S for path in files)
@@ -88,15 +94,11 @@ def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None =
     for path in sorted(
         (folder / RECORDS).glob("rank*.record" if rank is None else f"rank{rank:05d}-*.record")
     ):
-        try:
+        with frames.until_damage(path, on_damage):
             first = next(frames.read(path, Chunk), None) if path.is_file() else None
             if first is None or first.header is None:
                 raise frames.DamagedFile(f"{path} is damaged: it has no header")
-            attempts.append(AttemptFile(path, first.header))
-        except frames.DamagedFile as error:
-            on_damage(str(error))
-        except OSError as error:
-            on_damage(f"{path} cannot be read: {error.strerror}")
+            attempts.append(AttemptFile(path, upgraded_header(first.header)))
     runs: list[Run] = []
     for launch in _launches(attempts):
         # What the same processes did before they resumed looked like a fresh start, and is none.
@@ -108,6 +110,17 @@ def find_runs(folder: Path, on_damage: Callable[[str], None], rank: int | None =
         run.launches += [*evaluation, launch]
         runs.append(run)
     return runs
+
+
+def by_command(runs: list[Run]) -> list[list[Run]]:
+    """Groups runs by the command that started them, oldest first. One process's runs may stand alone."""
+    commands: dict[object, list[Run]] = {}
+    for run in runs:
+        key = run.header.command or id(run)
+        commands[key] = [*commands.pop(key, []), run]
+    if len(commands) == 1 and len({run.header.pid for run in runs}) == 1:  # a script that tries variants
+        return [[run] for run in runs]
+    return list(commands.values())
 
 
 def _evaluated_first(launch: list[AttemptFile], run: Run) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from ..phases import OVERLAPPING_KINDS, PHASES
+from .communication import Line
 
 # Row flags.
 BETWEEN_STEPS = 1
@@ -34,8 +35,34 @@ DEVICE_CALL = np.dtype([("row", "<i8"), ("label", "<u2"), ("seconds", "<f4")])
 SAMPLE = np.dtype([("time", "<f8"), ("counter", "u1"), ("value", "<f4")])
 # What a step worked on, such as 32 of "samples".
 QUANTITY = np.dtype([("row", "<i8"), ("quantity", "<u2"), ("value", "<f8")])
+# The quantity for the attention masks of a step that were on a GPU, where we do not count padding.
+UNREAD_MASKS = "unread_masks"
 # The quantity for how often torch's CUDA allocator had to free its cache in a step.
 ALLOCATOR_RETRIES = "allocator_retries"
+# The quantity for the seconds of a step in which the GPU's queue was about empty as the host launched work.
+HOST_PACED = "host_paced_s"
+# The quantities of a call of `generate`: its tokens, and the slots of answers that wait for the longest.
+GENERATED_TOKENS, WAITING_SLOTS = "generated_tokens", "waiting_slots"
+# It is 1 for a call that a training step or a rollout makes, and not an evaluation or a callback.
+IN_TRAINING = "in_training"
+# It is 1 for a method that is written by hand, which has none of Transformers' arguments.
+BY_HAND = "by_hand"
+# Without a cache, the share of decoding that goes over earlier positions again. With a static one, 1.
+RECOMPUTED_SHARE, STATIC_CACHE = "recomputed_share", "static_cache"
+# The kind of event for a cycle that `auto_schedule` left out. It has the `lasting_share` by which that would
+# have slowed all later steps, or none if its steps call a model too often to be traced within the budget.
+CYCLE_LEFT_OUT = "cycle left out"
+# The kind of event for a line at which torch.compile ended its graph, with `stream`, `place` and `reason`.
+GRAPH_BREAK = "graph break"
+# The kind of event whose details are a `MemoryReading`.
+MEMORY = "memory"
+# The quantities for what the host and the GPU hold as a step ends. Only some steps have them.
+HELD_BYTES = {"cpu": "held_bytes", "cuda": "held_gpu_bytes"}
+# The kind of event for what keeps a `device`'s growing memory, with a list of `holders`.
+KEPT = "kept memory"
+# The kind of event for a GPU that has run out, with two lists of `Holder`: `held`, and `stranding` for the
+# unused bytes that a line's blocks keep reserved.
+HELD_AT_FAILURE = "held memory"
 # The loop was seen at a stack, which stands for `seconds`. `marker` is the label of the innermost open
 # marker, or else of no marker at all. A loader's worker knows no row, so its samples have a time.
 STACK_SAMPLE = np.dtype(
@@ -52,6 +79,8 @@ WORKER_SAMPLE = np.dtype([("time", "<f8"), ("stack", "<u4"), ("activity", "u1"),
 ACTIVITY_UNKNOWN, COMPUTING, WAITING = range(3)
 # The kind of event that counts samples which were taken only where the loop let go of the GIL.
 INEXACT_SAMPLES = "inexact samples"
+# The kind of event of a call that took no samples, because Python ran without its GIL.
+NO_GIL = "no gil"
 
 # Each table under its field in `Chunk`. When attempts are joined, columns are renumbered by their names:
 # `row`, `start` and `time` move on, and `stream` and those in INTERNED are looked up again.
@@ -84,11 +113,13 @@ NATIVE, OPERATOR, UNNAMED = "<native>", "operator", "call"
 
 
 class Source(Struct, array_like=True):
-    """A line of the user's code. The reader may be on a machine that lacks the file."""
+    """A line of the user's code. A report never opens the file, which may have changed or gone."""
 
     file: str
     line: int
     text: str
+    # The first and last line of each loop over data around it. None if that is not known.
+    loops: list[tuple[int, int]] | None = None
 
 
 # A sample's counter is an index into this, so it only grows at the end.
@@ -128,6 +159,9 @@ class StartUp(Struct):
     before_call_s: float  # from there on
     # How much of both ordinary imports can explain. None if the process is older than the job.
     imports_s: float | None
+    # The line of the script that took most of both, and how long. Only `loopprof run` sees it.
+    slowest_line: Line | None = None
+    slowest_line_s: float = 0.0
 
 
 class Header(Struct, kw_only=True):
@@ -154,6 +188,7 @@ class Header(Struct, kw_only=True):
     start_up: StartUp | None = None
     peak_flops: float | None = None  # the device's, if the user gave it
     evaluated_first: bool = False  # whether the process's attempt before this one belongs to the same run
+    command: str = ""  # equal in all processes that one command started; empty if that is not known
 
 
 class LabelInfo(Struct, frozen=True, array_like=True):
@@ -190,11 +225,60 @@ class Event(Struct, omit_defaults=True):
     """Something that happened at a time, in seconds from the attempt's start, and may have lasted."""
 
     # began, finished or failed, of a call of the user's; overhead, for our work at its start and end;
-    # compile; exit, of the process; or gap, for rows that were lost
+    # compile; exit, of the process; or gap, for rows that were lost. An end may have the detail `error`.
     kind: str
     time: float
     seconds: float = 0.0
     details: dict[str, Any] = {}
+
+
+class MemoryReading(Struct, kw_only=True, omit_defaults=True):
+    """One device's memory so far. On a GPU that is torch's allocator's, and on the host the process's."""
+
+    device: str  # "cpu", or one such as "cuda:0"
+    limit_bytes: int
+    limit_kind: str  # card or fraction; on the host RAM, cgroup or address space
+    capacity_bytes: int | None = None  # the GPU's own size
+    # What the next two leave of the limit: the most that `reserved_bytes`, or the host's peak, can reach.
+    usable_bytes: int | None = None
+    # This process's, but not the allocator's: CUDA's context and NCCL. On the host, empty address space.
+    outside_bytes: int | None = None
+    other_processes_bytes: int | None = None
+    used_bytes: int | None = None  # at this moment
+    file_bytes: int | None = None  # the part of that in mapped files, which the system can take back
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None  # at its own peak
+    # The peak before the attempt. Where `peak_bytes` is no higher, the steps may have needed less.
+    earlier_peak_bytes: int | None = None
+    start_bytes: int | None = None  # in use as the attempt began
+    peak_stream: str | None = None
+    peak_phase: str | None = None  # as seen in the start-up steps
+    failed_allocations: int | None = None  # on a GPU, with those whose error the job caught
+    # The rest is only for the device that the model is on. Each is the most that was seen.
+    parameters_bytes: int | None = None
+    trainable_bytes: int | None = None  # those of them that need a gradient
+    gradients_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    batch: int | None = None  # the samples in one forward pass of the first stream
+
+
+class FailedAllocation(Struct, kw_only=True, omit_defaults=True):
+    """The figures of an error that is a lack of memory. They are in its description, under `memory`."""
+
+    on_gpu: bool
+    asked_bytes: int | None = None
+    unused_bytes: int | None = None  # reserved by torch's allocator, and not given out
+    memory: MemoryReading | None = None  # at that moment
+    progress: float | None = None  # the estimated share of the model's layers that had run
+    is_a_killed_worker: bool = False  # which may have had another reason
+
+
+class Holder(Struct, array_like=True):
+    """A line whose allocations hold memory, or a `variable` that does and the line that adds to it."""
+
+    size: int
+    line: tuple[str, int, str] | None  # the file, the number and the function
+    variable: str = ""
 
 
 class Chunk(Struct, omit_defaults=True):
@@ -221,6 +305,19 @@ class Chunk(Struct, omit_defaults=True):
     stack_samples: bytes = b""
     worker_samples: bytes = b""
     sources: list[Source] = []
+
+
+class CycleNote(Struct, kw_only=True):
+    """What the run folder remembers of a cycle, in a file beside the record."""
+
+    stream: str
+    epoch: int
+    rank: int
+    steps: list[int]
+    partial: bool
+    reason: str
+    path: str = ""  # relative to the run folder, if inside it
+    digest: dict[str, Any] = {}
 
 
 def pack(table: np.ndarray) -> bytes:

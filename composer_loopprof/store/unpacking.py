@@ -1,39 +1,29 @@
 """The reverse of the schema's `pack`, for many frames at once: on a single one, numpy is mostly overhead."""
 
-from itertools import islice
-
 import numpy as np
 
-from .columns import numbers_of
 
-
-def unpack(packed: list[bytes], dtype: np.dtype) -> dict[str, np.ndarray]:
-    """Joins packed tables, and gives a column for each of `numbers_of(dtype)`."""
-    byte_columns, columns = iter(_byte_columns(packed, dtype.itemsize)), {}
-    for name, kind in numbers_of(dtype).items():
-        lower = list(islice(byte_columns, kind.itemsize))
-        while len(lower) > 1 and not lower[-1].any():  # most whole numbers are small
-            lower.pop()
-        bits = lower.pop().astype(f"u{kind.itemsize}")
-        for byte in reversed(lower):
-            bits <<= 8
-            bits |= byte
-        columns[name] = bits.view(kind.newbyteorder("="))
-    return columns
+def unpack(packed: list[bytes], dtype: np.dtype) -> np.ndarray:
+    """Joins packed tables of one type into an array."""
+    columns = _byte_columns(packed, dtype.itemsize)
+    entries = np.zeros(columns.shape[::-1], np.uint8)
+    for byte in np.flatnonzero(columns.max(axis=1, initial=0)):  # most whole numbers' high bytes are 0
+        entries[:, byte] = columns[byte]
+    return entries.reshape(-1).view(dtype)
 
 
 def _byte_columns(packed: list[bytes], width: int) -> np.ndarray:
-    """Puts tables of `width` byte columns end to end. All tables of one length are moved together."""
-    lengths, rests = np.divmod(list(map(len, packed)), width)
+    """Does `np.hstack([np.frombuffer(table, np.uint8).reshape(width, -1) for table in packed])`, faster."""
+    lengths, rests = np.divmod(np.fromiter(map(len, packed), int), width)
     if rests.any():
         raise ValueError("a table of the record ends within an entry")
     starts, total = lengths.cumsum() - lengths, int(lengths.sum())
     joined = np.empty((width, total), np.uint8)
-    for length in set(lengths.tolist()):
+    for length in set(lengths.tolist()):  # all tables of one length are moved together
         chosen = np.flatnonzero(lengths == length)
-        # One item is a table's whole byte column, so numpy copies it in one go.
+        # An item is one table's whole byte column. `slots` views `joined` as having one at every byte.
         item = np.dtype(f"V{length}")
         items = np.frombuffer(b"".join(map(packed.__getitem__, chosen.tolist())), item)
-        from_each_byte: np.ndarray = np.ndarray((width, total - length + 1), item, joined, strides=(total, 1))
-        from_each_byte[:, starts[chosen]] = items.reshape(-1, width).T
+        slots: np.ndarray = np.ndarray((width, total - length + 1), item, joined, strides=(total, 1))
+        slots[:, starts[chosen]] = items.reshape(-1, width).T
     return joined

@@ -4,6 +4,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from ..analysis.hangs import hang_of
 from ..analysis.results import Analysis
 from ..analysis.sections.run import run_name
 from ..analysis.status import RankStatus, job_state, launch_statuses
@@ -36,7 +37,7 @@ class Page:
         cycles = trace_links(analysis.report, log_folder)
         self.content = packed({**page_data(analysis, cycles), "version": version, "choices": self._choices})
         self._cycles = {cycle.id: cycle for cycle in cycles}
-        self._statuses = analysis.statuses
+        self._statuses, self.error = analysis.statuses, analysis.report.get("error")
 
     def _analyse(self, folder: str, started: str, rank: int | None, cache: ChunkCache) -> Analysis:
         if reason := refusal(folder):
@@ -59,8 +60,10 @@ class Page:
 
     def new_state(self) -> str | None:
         """Gives the job's state, if it is no longer the one that the content was made in."""
-        state = job_state(self.statuses())
-        return None if state == job_state(self._statuses) else state
+        then, now = (
+            f"{job_state(one)}{' hang' * bool(hang_of(one))}" for one in (self._statuses, self.statuses())
+        )
+        return None if now == then else now
 
     def _cycle(self, key: str) -> TraceLink:
         cycle = self._cycles.get(key)

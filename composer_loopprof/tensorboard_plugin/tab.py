@@ -71,7 +71,8 @@ class LoopprofPlugin(TBPlugin):
     def _state(self, request: Request) -> Response:
         from ..views.html.data import packed, state_data
 
-        return Respond(request, packed(state_data(self._chosen(request).statuses())), "application/gzip")
+        page = self._chosen(request)
+        return Respond(request, packed(state_data(page.statuses(), page.error)), "application/gzip")
 
     def _cycle(self, request: Request) -> Response:
         return Respond(request, self._chosen(request).drawing(request.args.get("id", "")), "application/gzip")

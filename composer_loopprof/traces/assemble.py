@@ -10,12 +10,14 @@ from ..phases import OVERLAPPING_KINDS
 from .nesting import SIDE_TRACK_STRIDE, nest
 from .pending import ANCHOR, MODULE_ANCHOR, Mark, PendingTrace
 from .repairs import STEP, repair
-from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace, metadata, raw
+from .trace_file import DEVICE_WORK, Event, Trace, launch_finder, metadata, raw
 
 # The only name under which torch-tb-profiler counts data wait.
 DATA_WAIT = "enumerate(DataLoader)#loopprof.__next__"
 # The header's key for the type of each module, by name. The model's own name is empty, unlike its spans'.
 MODULES, MODEL = "loopprofModules", "(model)"
+# The header's key for the job's libraries, which tell whose code a Python frame is.
+LIBRARIES = "loopprofLibraries"
 _DAY_NS = 86_400 * 10**9
 _ON_DEVICE = DEVICE_WORK | {"gpu_user_annotation", "cuda_sync"}
 
@@ -39,6 +41,8 @@ def assemble(job: PendingTrace, export: Trace | None) -> tuple[Trace, list[Place
     repair(trace)
     nest(trace.events)
     trace.header.pop("traceName", None)
+    if job.libraries:
+        trace.header[LIBRARIES] = job.libraries
     trace.header["loopprof"] = {
         key: value for key, value in structs.asdict(job.note).items() if key not in ("path", "digest")
     }
@@ -111,7 +115,7 @@ def _events_of(job: PendingTrace, placed: list[Placed], pauses: list[Interval]) 
             for index, piece in enumerate(_without((start, end), splits)):
                 for event in _spans_of(mark, is_continued=index > 0):
                     event.pid, event.tid = pid, tid
-                    event.place(*piece)
+                    event.move(*piece)
                     yield event
 
 
@@ -140,7 +144,7 @@ def _within(events: list[Event], windows: list[Interval]) -> Iterator[Event]:
         return index >= 0 and time <= windows[index][1]
 
     outside = [event for event in events if event.ph in ("X", "s") and not inside(event.start)]
-    dropped_launches = {event.ids().correlation for event in outside if event.cat in LAUNCHES} - {None}
+    dropped_launch_of = launch_finder(outside)
     dropped_annotations = {event.ids().external for event in outside if event.cat == "user_annotation"} - {
         None
     }
@@ -149,8 +153,7 @@ def _within(events: list[Event], windows: list[Interval]) -> Iterator[Event]:
         if event.ph == "M":
             event.ts, keep = 0.0, event.pid != "Spans"
         elif event.cat in _ON_DEVICE:
-            ids = event.ids()
-            is_foreign = ids.correlation in dropped_launches or ids.external in dropped_annotations
+            is_foreign = dropped_launch_of(event) or event.ids().external in dropped_annotations
             keep = not is_foreign and event.end >= starts[0]
         elif event.ph == "f":
             keep = (event.cat, event.id) in flows and (event.cat != "fwdbwd" or inside(event.start))

@@ -3,17 +3,16 @@
 import re
 import struct
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct
 
-from .callers import Callers
-from .device_work import DeviceWork
 from .intervals import Intervals
+from .node import Node
 from .repairs import STEP
-from .trace_file import Event
+from .tree import Tree
 
-GLOO = "gloo:"
+_GLOO = "gloo:"
 # Of one trace, so that its digest stays small.
 MOST_CALLS = 5000
 # A call's index among the series' phases, its seconds, and those of them in which the rank computed nothing
@@ -39,30 +38,20 @@ class Series(Struct, array_like=True):
         self.calls += CALL.pack(self.phases.index(phase), seconds, exposed_s)
 
 
-def collectives_in(
-    spans: list[Event],
-    others: list[Event],
-    steps: list[Event],
-    work: DeviceWork,
-    callers: Callers,
-    phase_of: Callable[[Event], str],
-) -> list[Series]:
-    """Lists NCCL's kernels and gloo's spans on the CPU. One launched before the trace is left out.
-
-    `others` are the spans that are no plain operators.
-    """
-    gloo = [e for e in others if e.name.startswith(GLOO) and e.cat in ("user_annotation", "cpu_op")]
-    found = [*named_kernels(work, callers), *((span, span, span.name) for span in gloo)]
+def collectives_in(tree: Tree) -> list[Series]:
+    """Lists NCCL's kernels and gloo's spans on the CPU. One launched before the trace is left out."""
+    gloo = [e for e in tree.spans if e.name.startswith(_GLOO) and e.cat in ("user_annotation", "cpu_op")]
+    found = [*named_kernels(tree), *((span, span, span.name) for span in gloo)]
     if not found:
         return []
-    on_host = (span for span in spans if span.name.startswith("aten::"))
-    computing = work.computing if work.kernels else Intervals.of(on_host)
+    on_host = (call for call in tree.calls if call.name.startswith("aten::"))
+    computing = tree.device.computing if tree.device.kernels else Intervals.of(on_host)
     exposed_s, reached = {}, float("-inf")
     for event in sorted((event for _, event, _ in found), key=lambda event: event.start):
         start, reached = max(event.start, reached), max(event.end, reached)
-        exposed_s[id(event)] = max(0.0, reached - start - computing.between(start, reached)) / 1e6
+        exposed_s[event] = max(0.0, reached - start - computing.between(start, reached)) / 1e6
 
-    steps = sorted(steps, key=lambda step: step.start)
+    steps = sorted(tree.steps, key=lambda step: step.start)
     starts = [step.start for step in steps]
     series: dict[tuple[str, str, str], Series] = {}
     found.sort(key=lambda one: (one[0].start, one[1].start))
@@ -74,15 +63,16 @@ def collectives_in(
         if not _POINT_TO_POINT.match(name):
             key = (step, str(event.arguments().get("Process Group Name", "")), name)
             of_key = series.setdefault(key, Series(*key, [], b""))
-            of_key.add(phase_of(event), (event.dur or 0.0) / 1e6, exposed_s[id(event)])
+            of_key.add(event.place[0], event.seconds, exposed_s[event])
     return list(series.values())
 
 
-def named_kernels(work: DeviceWork, callers: Callers) -> Iterator[tuple[Event, Event, str]]:
+def named_kernels(tree: Tree) -> Iterator[tuple[Node, Node, str]]:
     """Yields each collective's launch, kernel and name. Newer kernels all have one name."""
-    for kernel in work.collectives:
-        if not (call := work.launch_of(kernel)):
+    for kernel in tree.device.collectives:
+        if not (call := kernel.launch):
             continue
-        annotations = (span.name for span in callers.around(call) if span.name.startswith("nccl:"))
+        around = tree.during(call.thread, call.start, call.end).around()
+        annotations = (span.name for span in around if span.name.startswith("nccl:"))
         name = next(annotations, kernel.arguments().get("Collective name"))
         yield call, kernel, str(name or re.split("[<(]", kernel.name.removeprefix("void "))[0])

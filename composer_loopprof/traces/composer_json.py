@@ -57,7 +57,7 @@ def _markers(job: PendingTrace, placed: list[Placed], base: int) -> Iterator[Eve
             arguments = raw(mark.values if ph == "C" else {"epoch": job.note.epoch, "batch": mark.step})
             event = Event(ph, name, categories, job.note.rank, mark.thread or job.pid, start, args=arguments)
             if ph == "X":
-                event.place(start, end)
+                event.move(start, end)
             event.s = "p" if ph == "i" else None
             events.append(event)
     nest(events)  # an end is matched with its thread's latest begin

@@ -1,43 +1,42 @@
 """What a trace says, in brief: operators and kernels by phase, and how busy the GPU was."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import cache
-from operator import attrgetter
+from collections.abc import Iterable
+from typing import Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, structs
 
-from .assemble import DATA_WAIT
-from .callers import Callers
-from .collectives import GLOO, Series, collectives_in
-from .device_work import DeviceWork
+from .allocations import StepMemory, step_memory
+from .collectives import Series, collectives_in
+from .flops import FORMULAS
 from .gpu import GpuDetail, GpuTotals, add_details, add_totals, describe_gpu
 from .idle import LOADER
 from .intervals import Intervals
+from .kernel_names import main_module, main_operator
 from .model import ModelWork, add_models, describe_model
-from .nesting import Parents, Tracks, parents_in, tracks, with_ancestors
-from .repairs import STEP
-from .trace_file import DEVICE_WORK, LAUNCHES, UNTIMED, Event, Trace
+from .node import Node
+from .places import Place
+from .queries import QUERIES, Query, R
+from .trace_file import UNTIMED
+from .tree import Tree
 
-# A digest without `has_all_rows` holds only so many of each place's largest.
-_CUT_AT = 25
+# Raise it when a digest gains a field or a figure changes, so that older runs are digested again.
+VERSION = 3
 _LOST_SHARE = 0.02
-_HOST_WORK = LAUNCHES | {"cpu_op"}
-_LOOP = frozenset({"phase", "callback", "marker"})
-
-# The phase, then the callbacks and markers inside it.
-Place = tuple[str, ...]
 
 
-class Work(Struct):
+class Calls(Struct, omit_defaults=True):
     """The calls of one operator or kernel in one place."""
 
     place: Place
     name: str
     count: int
     self_s: float
+    # Of a kernel, what launched most of its time, where the trace tells.
+    operator: str = ""
+    module: str = ""
 
 
 class PlaceTime(Struct):
@@ -48,22 +47,52 @@ class PlaceTime(Struct):
 class Digest(Struct):
     """What one or more traces say. Run folders hold digests, so a new field needs a default."""
 
+    version: int = VERSION
     steps: int = 0
     places: list[PlaceTime] = []
-    operators: list[Work] = []
-    kernels: list[Work] = []
+    operators: list[Calls] = []
+    kernels: list[Calls] = []
+    # Both are there if the trace has kernels.
     gpu: GpuTotals | None = None
-    has_all_rows: bool = False
     gpu_detail: GpuDetail | None = None
+    # False in a run of the first release whose traces are gone.
+    has_idle_causes: bool = True
     # Those that were launched, and that the trace lacks or has no time for.
     lost_kernels: int = 0
+    # Whether the GPU's records stop before the host's. What they lack is an estimate, in `lost_kernels`.
+    is_cut_short: bool = False
     # Those of one trace. They are matched between ranks, not added up.
     collectives: list[Series] = []
     # What the steps took, and their wait for a DataLoader, with the name that torch gives that wait.
     steps_s: float = 0.0
     data_s: float = 0.0
     loader: str = ""
+    # In a trace without steps, the time from the first of those waits to the trace's end.
+    loop_s: float = 0.0
     model: ModelWork | None = None
+    # Each trace's StepMemory packed, since most ranks' are never looked at.
+    packed_memory: list[bytes] = []
+    # The rows of each registered query, by its name.
+    queries: dict[str, list[Any]] = {}
+
+    def rows(self, query: Query[R]) -> list[R] | None:
+        """Gives a query's rows, added up over all traces. It is None unless the query has run on each."""
+        if query.name not in self.queries:
+            return None
+        return query.add_up(msgspec.convert(row, query.row) for row in self.queries[query.name])
+
+    def memory(self) -> list[StepMemory]:
+        """Gives the fullest step of each trace that has allocations."""
+        return list(map(StepMemory.unpack, self.packed_memory))
+
+    @property
+    def measured_gpu(self) -> GpuTotals | None:
+        """The GPU's totals for a report, which leaves out what was not measured."""
+        if self.has_idle_causes or not self.gpu:
+            return self.gpu
+        measured = self.gpu.copy()
+        del measured["idle_causes"], measured["carried_over_s"]
+        return measured
 
     @property
     def lacks_many_kernels(self) -> bool:
@@ -74,194 +103,121 @@ class Digest(Struct):
         """Whether it has no steps, and the GPU spends most of it waiting for long CUDA calls."""
         if self.steps or not self.gpu or not self.gpu_detail:
             return False
-        in_calls_s = sum(source.seconds for source in self.gpu_detail.sources["other"])
+        in_calls_s = sum(source.seconds for source in self.gpu_detail.sources.get("other", ()))
         return 2 * in_calls_s > self.gpu["idle_s"] + self.gpu["busy_s"] + self.gpu["copy_s"]
 
     @classmethod
     def merge(cls, digests: list["Digest"]) -> "Digest":
-        """Adds up the digests of several cycles. A row that some of them have lost is left out."""
+        """Adds up the digests of several cycles."""
         gpus = [one.gpu for one in digests if one.gpu]
         details = [one.gpu_detail for one in digests if one.gpu_detail]
         return cls(
             steps=sum(one.steps for one in digests),
             places=[place for one in digests for place in one.places],
-            operators=_whole_rows([(one.operators, one.has_all_rows) for one in digests]),
-            kernels=_whole_rows([(one.kernels, one.has_all_rows) for one in digests]),
+            operators=add_up(row for one in digests for row in one.operators),
+            kernels=add_up(row for one in digests for row in one.kernels),
             gpu=add_totals(gpus) if gpus else None,
-            has_all_rows=True,
-            gpu_detail=add_details(details) if gpus and len(details) == len(gpus) else None,
+            gpu_detail=add_details(details) if details else None,
+            has_idle_causes=all(one.has_idle_causes for one in digests),
             lost_kernels=sum(one.lost_kernels for one in digests),
+            is_cut_short=any(one.is_cut_short for one in digests),
             steps_s=sum(one.steps_s for one in digests),
+            loop_s=sum(one.loop_s for one in digests),
             data_s=sum(one.data_s for one in digests),
             model=add_models([one.model for one in digests if one.model]),
             loader=digests[-1].loader if digests else "",
+            packed_memory=[packed for one in digests for packed in one.packed_memory],
+            queries={
+                name: [row for one in digests for row in one.queries[name]]
+                for name in QUERIES
+                if digests and all(name in one.queries for one in digests)
+            },
         )
 
 
-def add_up(rows: Iterable[Work]) -> list[Work]:
-    """Gives one row for each place and name."""
-    totals: dict[tuple[Place, str], Work] = {}
+def add_up(rows: Iterable[Calls]) -> list[Calls]:
+    """Gives one row for each place and name, with the operator and the module of its largest part."""
+    parts: defaultdict[tuple[Place, str], list[Calls]] = defaultdict(list)
     for row in rows:
-        total = totals.setdefault((row.place, row.name), Work(row.place, row.name, 0, 0.0))
-        total.count += row.count
-        total.self_s += row.self_s
-    return list(totals.values())
+        parts[row.place, row.name].append(row)
+    return [
+        structs.replace(
+            max(alike, key=lambda row: row.self_s),
+            count=sum(row.count for row in alike),
+            self_s=sum(row.self_s for row in alike),
+        )
+        for alike in parts.values()
+    ]
 
 
-def _whole_rows(tables: list[tuple[list[Work], bool]]) -> list[Work]:
-    """Adds up tables, each given with whether it has all its rows.
-
-    A row that a cut table lacks is left out of its phase, if it ran in that place in another cycle or could
-    have had 1% of its time there.
-    """
-    totals = add_up(row for rows, _ in tables for row in rows)
-    seen = {(row.place, row.name) for row in totals}
-    by_phase = add_up(Work(row.place[:1], row.name, row.count, row.self_s) for row in totals)
-    incomplete = set()
-    for rows in (rows for rows, has_all_rows in tables if not has_all_rows):
-        for place in {row.place for row in rows}:
-            kept = {row.name: row.self_s for row in rows if row.place == place}
-            for row in by_phase:
-                is_cut = len(kept) >= _CUT_AT and row.place == place[:1] and row.name not in kept
-                if is_cut and ((place, row.name) in seen or min(kept.values()) > 0.01 * row.self_s):
-                    incomplete.add((row.place, row.name))
-    return [row for row in totals if (row.place[:1], row.name) not in incomplete]
+def host_digest(tree: Tree) -> Digest:
+    """Sums up only a trace's steps, places and operators, which is much quicker."""
+    places = [PlaceTime(place, time / 1e6) for place, time in tree.places.microseconds.items()]
+    return Digest(steps=len(tree.steps), places=places, operators=_own_times(tree.calls))
 
 
-def steps_in(spans: list[Event]) -> list[Event]:
-    """Finds the spans that torch.profiler puts around each step."""
-    return [e for e in spans if e.name.startswith(STEP) and e.cat in ("user_annotation", "cpu_op")]
-
-
-def digest(trace: Trace) -> Digest:
+def digest(tree: Tree) -> Digest:
     """Sums up a trace."""
-    return digest_with_steps(trace)[0]
-
-
-def digest_with_steps(trace: Trace) -> tuple[Digest, list[Event]]:
-    spans, on_host, others = _sorted_out(trace.events)
-    steps = steps_in(others)
-    index = PhaseIndex(others, steps)
-    operators = tracks(on_host)
-    parents = {thread: parents_in(track) for thread, track in operators.items()}
-    work, callers = DeviceWork(others), Callers(spans)
-    gpu, detail = describe_gpu(trace, spans, steps, work, callers) if work.kernels else (None, None)
-    thread = (steps[0].pid, steps[0].tid) if steps else None
-    loads = [span for span in others if span.name.startswith(LOADER) and (span.pid, span.tid) == thread]
-    summed_up = Digest(
-        steps=len(steps),
-        places=[PlaceTime(place, time / 1e6) for place, time in index.times.items()],
-        operators=_operators(operators, parents, index),
-        kernels=add_up(Work(index.place_of(e), e.name, 1, (e.dur or 0.0) / 1e6) for e in work.kernels),
+    gpu, detail = describe_gpu(tree) if tree.device.kernels else (None, None)
+    of_the_loop = tree.steps or tree.device.launches or tree.calls
+    training = tree.threads[of_the_loop[0].thread] if of_the_loop else []
+    loads = [span for span in training if span.name.startswith(LOADER)]
+    after_the_cut = _launches_after_a_cut(tree)
+    # One wait alone may be the loader's start.
+    is_bare_loop = not tree.steps and len(loads) > 1
+    return structs.replace(
+        host_digest(tree),
+        kernels=_kernel_times(tree.device.kernels),
         gpu=gpu,
-        has_all_rows=True,
         gpu_detail=detail,
-        lost_kernels=max(work.lost_kernels(), trace.header.get(UNTIMED, 0)),
-        collectives=collectives_in(
-            spans, others, steps, work, callers, lambda event: index.place_of(event)[0]
-        ),
-        steps_s=Intervals.of(steps).seconds,
+        lost_kernels=max(tree.device.lost_kernels(), tree.header.get(UNTIMED, 0)) + after_the_cut,
+        is_cut_short=after_the_cut > 0,
+        collectives=collectives_in(tree),
+        steps_s=Intervals.of(tree.steps).seconds,
+        loop_s=(max(span.end for span in tree.spans) - loads[0].start) / 1e6 if is_bare_loop else 0.0,
         data_s=Intervals.of(loads).seconds,
-        model=describe_model(trace, operators, parents, others, steps, work),
+        model=describe_model(tree),
         loader=loads[0].name if loads else "",
+        packed_memory=[memory.pack()] if (memory := step_memory(tree)) else [],
+        queries={name: msgspec.to_builtins(query.add_up(query.run(tree))) for name, query in QUERIES.items()},
     )
-    return summed_up, steps
 
 
-def _sorted_out(events: list[Event]) -> tuple[list[Event], list[Event], list[Event]]:
-    """Gives the spans, those of them that are the host's work, and those that are no plain operators.
+def _launches_after_a_cut(tree: Tree) -> int:
+    """Counts the operators that would have launched kernels after the last launch in the trace.
 
-    A pass over millions of events is slow, and most passes look only for the last kind.
+    When its buffers are full, CUPTI stops recording launches and kernels alike, and operators go on. A loader
+    or an optimizer may use the same operators on the CPU, so only a product or a backward pass proves a cut.
     """
-    spans, on_host, others = [], [], []
-    is_plain = cache(lambda name: not name.startswith((STEP, LOADER, GLOO, DATA_WAIT)))
-    for event in events:
-        if event.ph != "X":
-            continue
-        spans.append(event)
-        if event.cat == "cpu_op" and is_plain(event.name):
-            on_host.append(event)
-            continue
-        others.append(event)
-        if event.cat in _HOST_WORK and event.name != DATA_WAIT and not event.name.startswith(STEP):
-            on_host.append(event)
-    return spans, on_host, others
+    last = max((call.ts for call in tree.device.calls if "Launch" in call.name), default=math.inf)
+    callers = [call.caller for call in tree.device.calls if "Launch" in call.name and call.caller]
+    names, launchers = (
+        {one.name for one in callers},
+        {around for one in callers for around in one.operators()},
+    )
+    on_the_host = {call.name for call in tree.calls if call.ts <= last and call not in launchers}
+    late = [call for call in tree.calls if call.ts > last and call.name in names]
+    proofs = (call for call in late if call.name in FORMULAS or call.scope.is_backward)
+    return len(late) if any(call.name not in on_the_host for call in proofs) else 0
 
 
-class PhaseIndex:
-    """Where the training thread was at each moment. Other threads' work, backward above all, goes by it."""
-
-    def __init__(self, spans: list[Event], steps: list[Event]) -> None:
-        thread = (steps[0].pid, steps[0].tid) if steps else None
-        # On a GPU, a hook on autograd's thread may have marked the phase `backward`.
-        ours = [
-            e for e in spans if e.cat in _LOOP and thread and ((e.pid, e.tid) == thread or e.cat == "phase")
-        ]
-        ours.sort(key=lambda event: (event.start, -event.end))
-        self._launches = {event.ids().correlation: event.start for event in spans if event.cat in LAUNCHES}
-        self._launches.pop(None, None)
-        # A trace that torch alone wrote has no phases.
-        self._outside: Place = ("other",) if ours else ("",)
-        changes: list[tuple[float, float, Place]] = []
-        places: dict[int, Place] = {}
-        for event, ancestors in with_ancestors(ours):
-            outer = places[id(ancestors[-1])] if ancestors else self._outside
-            if event.cat == "marker":
-                places[id(event)] = (*outer, event.name)
-            else:
-                phase = str(event.arguments().get("phase", event.name))
-                places[id(event)] = (phase,) if event.cat == "phase" else (phase, event.name)
-            changes += [
-                (event.start, len(ancestors), places[id(event)]),
-                (event.end, -1 - len(ancestors), outer),
-            ]
-        changes.sort(key=lambda change: change[:2])
-        self._times = [time for time, _, _ in changes]
-        self._places = [place for _, _, place in changes]
-        self.times: dict[Place, float] = defaultdict(float)
-        for place, start, end in zip(self._places, self._times, self._times[1:], strict=False):
-            if place != self._outside:
-                self.times[place] += end - start
-        whole = sum(event.dur or 0.0 for event in (*steps, *(e for e in spans if e.cat == "step")))
-        self.times[self._outside] = max(0.0, whole - sum(self.times.values()))
-
-    def place_of(self, event: Event) -> Place:
-        """Where the training thread was when the event began or, for work on a device, was launched."""
-        time = self._launches.get(event.ids().correlation) if event.cat in DEVICE_WORK else event.start
-        if time is None:  # launched before the trace began, so in none of its phases
-            return ("",)
-        return self.place_at(time)
-
-    def place_at(self, time: float) -> Place:
-        index = bisect_right(self._times, time) - 1
-        return self._places[index] if index >= 0 else self._outside
-
-    def stretches(self, track: list[Event]) -> Iterator[tuple[Place, slice]]:
-        """Cuts a sorted track wherever the place changes."""
-        first = 0
-        while first < len(track):
-            change = bisect_right(self._times, track[first].start)
-            until = self._times[change] if change < len(self._times) else math.inf
-            end = bisect_left(track, until, first, key=attrgetter("ts"))
-            yield self.place_at(track[first].start), slice(first, end)
-            first = end
+def _kernel_times(kernels: list[Node]) -> list[Calls]:
+    groups: defaultdict[tuple[Place, str], list[Node]] = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel.place, kernel.name].append(kernel)
+    return [
+        Calls(*key, len(alike), sum(one.dur for one in alike) / 1e6, main_operator(alike), main_module(alike))
+        for key, alike in groups.items()
+    ]
 
 
-def _operators(operators: Tracks, parents: Parents, index: PhaseIndex) -> list[Work]:
-    """Adds up the host's calls by place and name, each without the calls inside it."""
-    calls: dict[tuple[Place, str], Work] = {}
-    for thread, track in operators.items():
-        lengths = [event.dur or 0.0 for event in track]
-        own = lengths.copy()
-        for parent, length in zip(parents[thread], lengths, strict=True):
-            if parent is not None:
-                own[parent] -= length
-        for place, part in index.stretches(track):
-            by_name = defaultdict(list)
-            for event, microseconds in zip(track[part], own[part], strict=True):
-                by_name[event.name].append(microseconds if microseconds > 0 else 0.0)
-            for name, times in by_name.items():
-                row = calls.get((place, name)) or calls.setdefault((place, name), Work(place, name, 0, 0.0))
-                row.count += len(times)
-                row.self_s += sum(times) / 1e6
-    return list(calls.values())
+def _own_times(calls: list[Node]) -> list[Calls]:
+    """Adds up calls by place and name, each without the calls inside it."""
+    inside: defaultdict[Node | None, float] = defaultdict(float)
+    for call in calls:
+        inside[call.caller] += call.dur
+    times: defaultdict[tuple[Place, str], list[float]] = defaultdict(list)
+    for call in calls:
+        own = call.dur - inside.pop(call, 0.0)
+        times[call.place, call.name].append(own if own > 0 else 0.0)
+    return [Calls(*key, len(own), sum(own) / 1e6) for key, own in times.items()]

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from math import prod
 
-from .trace_file import Event
+from .node import Node
 
 Shapes = list[list[int]]
 
@@ -16,6 +16,12 @@ Shapes = list[list[int]]
 def _product(left: int, right: int) -> Callable[[Shapes, list[str]], int]:
     """A matrix product, batched or not, of the inputs at these positions."""
     return lambda shapes, values: 2 * prod(shapes[left]) * shapes[right][-1]
+
+
+def _grouped_product(shapes: Shapes, values: list[str]) -> int:
+    """One product for each expert. A matrix that is not batched is cut into their parts."""
+    left, right = shapes[:2]
+    return 2 * prod(left[-len(right) :]) * right[-1]
 
 
 def _convolution(shapes: Shapes, values: list[str]) -> int:
@@ -48,9 +54,31 @@ def _attention_backward(shapes: Shapes, values: list[str]) -> int:
     return 2 * _attention(shapes[1:], values)
 
 
-_ATTENTION_KINDS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+def _packed_attention(offsets: int, is_backward: bool) -> Callable[[Shapes, list[str]], int]:
+    """Attention with positions before heads. The input at `offsets` may cut them into several sequences.
+
+    The trace lacks their lengths, so they count as equally long, which gives the fewest FLOPs.
+    """
+
+    def formula(shapes: Shapes, values: list[str]) -> int:
+        query, key, value = shapes[1:4] if is_backward else shapes[:3]
+        sequences = max(1, prod(shapes[offsets]) - 1)
+        return (4 if is_backward else 2) * prod(query[:-1]) * key[-3] * (query[-1] + value[-1]) // sequences
+
+    return formula
+
+
+_ATTENTION_KINDS = (
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "efficient_attention",
+    "cudnn_attention",
+    "fused_attention_overrideable",
+)
+_GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 FORMULAS: dict[str, Callable[[Shapes, list[str]], int]] = {
-    **{f"aten::{name}": _product(0, 1) for name in ("mm", "bmm", "_scaled_mm", "_int_mm")},
+    **{f"aten::{name}": _product(0, 1) for name in ("mm", "bmm", "_scaled_mm", "_scaled_mm_v2", "_int_mm")},
+    **{f"aten::{name}": _grouped_product for name in _GROUPED},
     **{f"aten::{name}": _product(1, 2) for name in ("addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm")},
     "aten::_addmm_activation": _product(1, 2),
     "aten::convolution": _convolution,
@@ -58,15 +86,18 @@ FORMULAS: dict[str, Callable[[Shapes, list[str]], int]] = {
     "aten::convolution_backward": _convolution_backward,
     **{f"aten::_scaled_dot_product_{kind}": _attention for kind in _ATTENTION_KINDS},
     **{f"aten::_scaled_dot_product_{kind}_backward": _attention_backward for kind in _ATTENTION_KINDS},
+    "aten::_flash_attention_forward": _packed_attention(4, is_backward=False),
+    "aten::_flash_attention_backward": _packed_attention(7, is_backward=True),
+    "aten::_efficient_attention_forward": _packed_attention(5, is_backward=False),
+    "aten::_efficient_attention_backward": _packed_attention(7, is_backward=True),
 }
 
 
-def flops_of(operator: Event) -> tuple[int, str] | None:
+def flops_of(operator: Node) -> tuple[int, str] | None:
     """Gives the FLOPs of one of FORMULAS and its inputs' shapes as text, or None if the trace lacks those."""
-    arguments = operator.arguments()
+    shapes = operator.shapes
     try:
-        shapes = arguments["Input Dims"]
-        flops = FORMULAS[operator.name](shapes, arguments.get("Concrete Inputs", []))
+        flops = FORMULAS[operator.name](shapes, operator.arguments().get("Concrete Inputs", []))
         text = ", ".join("x".join(map(str, shape)) for shape in shapes[:3] if shape)
     except (LookupError, TypeError, ValueError, ArithmeticError):
         return None

@@ -11,7 +11,6 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 from filelock import Timeout
@@ -19,14 +18,14 @@ from filelock import Timeout
 from ..store import frames
 from ..store.files import check_room, locked
 from ..store.names import PENDING, TRACES, Output, free_version, is_inside, path_part, versioned
+from ..store.runs import Run
+from ..subprocesses import send_reply
 from . import composer_json, trace_file
 from .assemble import assemble
 from .digest import digest
 from .memory_timeline import write_memory_timeline
-from .pending import REPLY_PREFIX, PendingFiles, PendingTrace, Reply, Request
-
-if TYPE_CHECKING:  # it brings numpy, which would triple the helper's start-up time
-    from ..store.runs import Run
+from .pending import PendingFiles, PendingTrace, Reply, Request
+from .tree import Tree
 
 # An idle helper leaves, so that the memory of its last trace goes back to the machine.
 _IDLE_S = 60
@@ -46,7 +45,7 @@ def finish(files: PendingFiles, job: PendingTrace, taken: Collection[str] = ()) 
             trace_file.write(path, trace.header, trace.events)
             is_own = path.is_relative_to(files.run_folder)
             job.note.path = (path.relative_to(files.run_folder) if is_own else path).as_posix()
-            job.note.digest = msgspec.to_builtins(digest(trace))
+            job.note.digest = msgspec.to_builtins(digest(Tree(trace.header, trace.events)))
             _add_note(files, job)
         elif output.kind == "events":
             composer_json.write_cycle(path, job, trace, placed)
@@ -76,7 +75,7 @@ def _add_note(files: PendingFiles, job: PendingTrace) -> None:
         frames.append(files.notes, job.note)
 
 
-def finish_leftovers(run_folder: Path, run: "Run") -> Iterator[str]:
+def finish_leftovers(run_folder: Path, run: Run) -> Iterator[str]:
     """Finishes the traces that a run left when it was killed, and yields a line for each that it cannot."""
     owners = {attempt.path.stem: attempt for launch in run.launches for attempt in launch}
     for files in map(PendingFiles, sorted((run_folder / PENDING).glob("*.job"))):
@@ -139,5 +138,4 @@ def serve() -> None:
         leave.cancel()
         if not line:
             return
-        reply = _answer(msgspec.json.decode(line, type=Request))
-        os.write(sys.stdout.fileno(), REPLY_PREFIX + msgspec.json.encode(reply) + b"\n")
+        send_reply(_answer(msgspec.json.decode(line, type=Request)))

@@ -4,10 +4,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 
-from .callers import Callers, Source, largest
-from .device_work import DeviceWork
+from .call_sites import CallSite, largest, of_call, of_stretch
 from .intervals import Interval, Intervals
-from .trace_file import Event
+from .tree import Tree
 
 CAUSES = ("data", "host_sync", "launch", "host_code", "other")
 LOADER = "enumerate(DataLoader)#"
@@ -22,20 +21,20 @@ _LATENCY_US = 50
 class IdleTime:
     """Divides the idle time in a window by what the host was doing.
 
-    A host that waits for the GPU gives up a lead as long as the wait. The idle time that this lead would have
-    covered is the wait's price, so a wait after which the GPU stays busy costs nothing.
+    A host that waits for the GPU lets the queue run empty, and so loses a head start as long as the wait. The
+    wait costs the idle time that this head start would have covered: nothing, if the GPU stays busy.
     """
 
-    def __init__(self, work: DeviceWork, spans: list[Event], window: Intervals, steps: list[Event]) -> None:
-        self._work = work
-        self._loop = (steps or work.launches or work.all)[0]
-        own = [span for span in spans if (span.pid, span.tid) == (self._loop.pid, self._loop.tid)]
-        launches = set(map(id, work.launches))
+    def __init__(self, tree: Tree, window: Intervals) -> None:
+        work = self._work = tree.device
+        self._tree, self._loop = tree, (tree.steps or work.launches or work.all)[0]
+        own = tree.threads.get(self._loop.thread, [])
+        launches = set(work.launches)
         self._long_calls = [
             call
             for call in work.calls
             if call.tid == self._loop.tid
-            and (call.dur or 0.0) > (_LONGEST_LAUNCH_US if id(call) in launches else _PAUSE_US)
+            and call.dur > (_LONGEST_LAUNCH_US if call in launches else _PAUSE_US)
         ]
         active = Intervals.of([*work.launches, *(call for call, _ in work.waits)])
         self._pauses = [gap for part in window for gap in active.gaps(*part) if gap[1] - gap[0] > _PAUSE_US]
@@ -48,12 +47,12 @@ class IdleTime:
         self.microseconds = dict.fromkeys(CAUSES, 0.0)
         self._lost_by_wait: dict[int, float] = defaultdict(float)
         self._lost_to_host_code: list[Interval] = []
-        # The waits whose lead is not used up, by their position, with what is left of it.
-        self._leads: dict[int, float] = {}
+        # The waits whose head start is not used up, by their position, with what is left of it.
+        self._head_starts: dict[int, float] = {}
         next_wait = 0
-        for start, end in self._gaps_due_to_the_host(window, has_steps=bool(steps)):
+        for start, end in self._gaps_due_to_the_host(window, has_steps=bool(tree.steps)):
             while next_wait < len(work.waits) and work.waits[next_wait][0].end <= end:
-                self._leads[next_wait] = work.waits[next_wait][1]
+                self._head_starts[next_wait] = work.waits[next_wait][1]
                 next_wait += 1
             self._charge(start, end)
 
@@ -66,7 +65,7 @@ class IdleTime:
                 queued = start  # without steps, the trace's two ends may be anything
             elif index == len(starts):
                 queued = end
-            elif (launch := work.launch_of(work.all[index])) and launch.end > start:
+            elif (launch := work.all[index].launch) and launch.end > start:
                 queued = min(end, launch.end + _LATENCY_US)
             else:
                 queued = start
@@ -79,9 +78,9 @@ class IdleTime:
         self.microseconds["data"] += data
         self.microseconds["other"] += max(0.0, self._other.between(start, end) - data)
         for piece in self._other.gaps(start, end):
-            self._use_leads(self._other.between(start, piece[0]))
+            self._use_head_starts(self._other.between(start, piece[0]))
             start = piece[1]
-            lost = self._use_leads(piece[1] - piece[0], is_charged=True)
+            lost = self._use_head_starts(piece[1] - piece[0], is_charged=True)
             rest = (min(piece[0] + lost, piece[1]), piece[1])
             host_code = self._host_code.between(*rest)
             self.microseconds["host_sync"] += lost
@@ -89,33 +88,31 @@ class IdleTime:
             self.microseconds["launch"] += max(0.0, piece[1] - piece[0] - lost - host_code)
             if host_code:
                 self._lost_to_host_code.append(rest)
-        self._use_leads(self._other.between(start, end))
+        self._use_head_starts(self._other.between(start, end))
 
-    def _use_leads(self, needed: float, is_charged: bool = False) -> float:
-        """Covers idle time with the leads of the latest waits, and returns how much they could cover."""
+    def _use_head_starts(self, needed: float, is_charged: bool = False) -> float:
+        """Covers idle time with the latest waits' head starts, and returns how much they covered."""
         covered = 0.0
-        while self._leads and covered < needed:
-            wait, lead = self._leads.popitem()
-            used = min(lead, needed - covered)
+        while self._head_starts and covered < needed:
+            wait, head_start = self._head_starts.popitem()
+            used = min(head_start, needed - covered)
             covered += used
             self._lost_by_wait[wait] += used if is_charged else 0.0
-            if used < lead:
-                self._leads[wait] = lead - used
+            if used < head_start:
+                self._head_starts[wait] = head_start - used
                 break
         return covered
 
-    def sources(self, callers: Callers) -> dict[str, list[Source]]:
+    def sources(self) -> dict[str, list[CallSite]]:
         """Gives the largest sources of the causes that have any."""
         work, lost = self._work, Intervals(self._lost_to_host_code)
         waits = [(work.waits[wait][0], time) for wait, time in self._lost_by_wait.items() if time]
-        pauses = [
-            (Event("X", pid=self._loop.pid, tid=self._loop.tid, ts=start, dur=end - start), time)
-            for start, end in self._pauses
-            if (time := lost.between(start, end))
-        ]
+        pauses = [(pause, time) for pause in self._pauses if (time := lost.between(*pause))]
         in_calls = [(call, work.working.outside(call)) for call in self._long_calls]
         return {
-            "host_sync": largest(callers.of_call(call, time) for call, time in waits),
-            "host_code": largest(callers.of_stretch(pause, time) for pause, time in pauses),
-            "other": largest(Source(call.name, "", "", "", 1, time / 1e6) for call, time in in_calls),
+            "host_sync": largest(of_call(self._tree, call, time) for call, time in waits),
+            "host_code": largest(
+                of_stretch(self._tree, self._loop.thread, pause, time) for pause, time in pauses
+            ),
+            "other": largest(CallSite(call.name, "", "", "", 1, time / 1e6) for call, time in in_calls),
         }

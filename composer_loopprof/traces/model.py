@@ -1,22 +1,19 @@
 """What a trace says of the model: each module's time, forward and backward, and the FLOPs."""
 
-from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
-import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
-from .assemble import MODEL, MODULES
-from .device_work import DeviceWork
 from .flops import FORMULAS, flops_of
-from .nesting import Parents, Tracks, parents_in, tracks
-from .trace_file import Event, Trace
+from .kernel_classes import class_of
+from .node import OUTSIDE_THE_MODEL, Node, Scope
+from .tree import Tree
 
-_NODE = "autograd::engine::evaluate_function: "
 _MOST_OPERATORS = 100
+_PRODUCTS = ("matmul", "convolution", "attention")
 
 
 class ModuleWork(Struct):
@@ -44,10 +41,11 @@ class ModelWork(Struct):
 
     steps: int = 0
     modules: list[ModuleWork] = []
-    flops: float = 0.0  # without what activation checkpointing computes again
+    flops: float = 0.0  # without the optimizer's, and what activation checkpointing computes again
     rates: list[Rate] = []
     operators_s: float = 0.0
     counted_s: float = 0.0  # the part of that in operators with a formula
+    uncounted_products_s: float = 0.0  # and the part in products, convolutions and attention without one
 
 
 def add_models(parts: list[ModelWork]) -> ModelWork:
@@ -55,7 +53,7 @@ def add_models(parts: list[ModelWork]) -> ModelWork:
     rates: dict[tuple[str, str], Rate] = {}
     total = ModelWork()
     for part in parts:
-        _add(total, part, "steps", "flops", "operators_s", "counted_s")
+        _add(total, part, "steps", "flops", "operators_s", "counted_s", "uncounted_products_s")
         for one in part.modules:
             module = modules.setdefault(one.name, ModuleWork(one.name, one.type))
             _add(module, one, "forward_s", "backward_s", "flops")
@@ -75,185 +73,103 @@ def _longest(rates: list[Rate]) -> list[Rate]:
     return sorted(rates, key=lambda rate: -rate.seconds)[:_MOST_OPERATORS]
 
 
-def describe_model(
-    trace: Trace,
-    operators: Tracks,
-    parents: Parents,
-    spans: list[Event],
-    steps: list[Event],
-    work: DeviceWork,
-) -> ModelWork:
-    modules = [span for span in spans if span.cat == "module"]
-    walk = _Walk(trace, {module.name for module in modules}, work)
-    by_thread = tracks(chain(modules, *operators.values())) if modules else operators
-    # The training thread comes first: on a GPU, another thread runs the backward pass of what it recorded.
-    training = (steps[0].pid, steps[0].tid) if steps else None
-    for thread in sorted(by_thread, key=lambda thread: thread != training):
-        track = by_thread[thread]
-        walk.follow(track, parents_in(track) if modules else parents[thread])
-    return walk.result(len(steps))
-
-
-@dataclass(frozen=True)
-class _Scope:
-    """Whose work an event is."""
-
-    modules: frozenset[str] = frozenset()
-    is_backward: bool = False
-    is_recomputed: bool = False  # a module's forward inside the backward pass
-
-
 @dataclass
 class _Counted:
     """One call of an operator that has a formula."""
 
-    name: str
+    operator: Node
     flops: int
     shapes: str
-    scope: _Scope
     seconds: float
 
 
-class _Sequence(Struct, gc=False):
-    number: int = field(default=-1, name="Sequence number")
+def describe_model(tree: Tree) -> ModelWork:
+    """Charges time and FLOPs to the modules. Collectives count for none."""
+    collectives = set(tree.device.collectives)
+    on_gpu = [one for one in tree.device.all if one.launch and one not in collectives]
+    if tree.device.kernels:
+        timed, by_scope = on_gpu, [(one.scope, one.seconds) for one in on_gpu]
+    else:
+        timed, by_scope = list(filter(is_outermost_operator, tree.calls)), _host_seconds(tree)
+    modules = {name: ModuleWork(name, str(kind)) for name, kind in tree.module_types.items()}
+    for scope, seconds in by_scope:
+        for name in scope.modules & modules.keys():
+            modules[name].backward_s += seconds * scope.is_backward
+            modules[name].forward_s += seconds * (not scope.is_backward)
+    total = ModelWork(len(tree.steps), list(modules.values()), operators_s=sum(one.seconds for one in timed))
+    rates: dict[tuple[str, str], Rate] = {}
+    counted = _counted_calls(tree)
+    for work in on_gpu if tree.device.kernels else ():
+        if around := _counted_around(work, counted):
+            around.seconds += work.seconds
+        elif class_of(work, tree) in _PRODUCTS:
+            total.uncounted_products_s += work.seconds
+    for call in counted.values():
+        total.counted_s += call.seconds
+        if call.seconds:
+            key = (call.operator.name, call.shapes)
+            rate = rates.setdefault(key, Rate(*key))
+            _add(rate, Rate(*key, 1, call.flops, call.seconds), "count", "flops", "seconds")
+    for operator, flops in _models_flops(tree, list(counted.values())):
+        total.flops += flops
+        for name in operator.scope.modules & modules.keys():
+            modules[name].flops += flops
+    total.rates = _longest(list(rates.values()))
+    return total
 
 
-_decode_sequence = msgspec.json.Decoder(_Sequence).decode
+def _models_flops(tree: Tree, calls: list[_Counted]) -> Iterator[tuple[Node, int]]:
+    """Yields the FLOPs that the model needs: not the optimizer's, and none that are computed again.
+
+    Compiled code calls no module when it computes a forward again. But a product has two gradients, so
+    whatever a compiled backward does beyond twice its forward is repeated work.
+    """
+    allowed: defaultdict[Node | None, int] = defaultdict(int)
+    for call in calls:
+        if function := _compiled_function(call.operator):
+            allowed[function] += 2 * call.flops
+    for call in calls:
+        operator, flops = call.operator, call.flops
+        if operator.scope.is_recomputed or tree.is_update(operator):
+            continue
+        if operator.scope.forward and (function := _compiled_function(operator.scope.forward)) in allowed:
+            flops = min(flops, allowed[function])
+            allowed[function] -= flops
+        yield operator, flops
 
 
-def _sequence_number(event: Event) -> int:
-    try:
-        return _decode_sequence(event.args).number
-    except msgspec.ValidationError:
-        return -1
+def _compiled_function(operator: Node) -> Node | None:
+    return next((around for around in operator.operators() if around.name == "CompiledFunction"), None)
 
 
-def _node_number(track: list[Event], index: int) -> int:
-    """Reads it from the node's own span. The one around that lacks it if a hook ran first."""
-    around = track[index]
-    for inner in map(track.__getitem__, range(index + 1, len(track))):
-        if inner.start >= around.end:
-            break
-        if around.name == _NODE + inner.name:
-            return _sequence_number(inner)
-    return _sequence_number(around)
+def is_outermost_operator(call: Node) -> bool:
+    around = call.caller.operators() if call.caller else ()
+    return call.name.startswith("aten::") and not any(one.name.startswith("aten::") for one in around)
 
 
-class _Graph:
-    """The modules in which one thread made autograd's nodes. A node has its forward operator's number."""
-
-    def __init__(self) -> None:
-        self._numbers: list[int] = []
-        self._modules: list[frozenset[str]] = []
-
-    def add(self, number: int, modules: frozenset[str]) -> None:
-        if number >= (self._numbers[-1] if self._numbers else 0):
-            self._numbers.append(number)
-            self._modules.append(modules)
-
-    def modules_of(self, number: int) -> frozenset[str]:
-        """Operators that make no node repeat a number, and one may make several: the last before counts."""
-        index = bisect_right(self._numbers, number) - 1
-        return self._modules[index] if index >= 0 else frozenset()
+def _host_seconds(tree: Tree) -> list[tuple[Scope, float]]:
+    """Gives each scope's time on the host, without that of the scopes inside it."""
+    seconds: defaultdict[Scope, float] = defaultdict(float)
+    for span in tree.spans:
+        if span.scope is not (outer := span.parent.scope if span.parent else OUTSIDE_THE_MODEL):
+            seconds[outer] -= span.seconds
+            seconds[span.scope] += span.seconds
+    return list(seconds.items())
 
 
-class _Walk:
-    """Goes through each thread's events, and charges their time and FLOPs to the modules around them."""
-
-    def __init__(self, trace: Trace, called: set[str], work: DeviceWork) -> None:
-        types = trace.header.get(MODULES)
-        self._types: dict[str, str] = types if isinstance(types, dict) else {}
-        self._called = called
-        self._on_gpu = bool(work.kernels)
-        self._device_s: defaultdict[int, float] = defaultdict(float)  # by launch
-        collectives = set(map(id, work.collectives))
-        for event in work.all:
-            if id(event) not in collectives and (launch := work.launch_of(event)):
-                self._device_s[id(launch)] += (event.dur or 0.0) / 1e6
-        self._seconds: defaultdict[_Scope, float] = defaultdict(float)
-        self._counted: list[_Counted] = []
-        self._operators_s = 0.0
-        self._training_graph: _Graph | None = None
-
-    def follow(self, track: list[Event], parents: list[int | None]) -> None:
-        scopes = self._scopes(track, parents) if self._types else [_Scope()] * len(track)
-        # For each event, the counted call that it is in, and whether it is in an operator.
-        calls: list[_Counted | None] = [None] * len(track)
-        is_in_operator = [False] * len(track)
-        for index, (event, parent) in enumerate(zip(track, parents, strict=True)):
-            if parent is not None:
-                calls[index], is_in_operator[index] = calls[parent], is_in_operator[parent]
-            if event.name in FORMULAS:
-                calls[index] = self._count(event, scopes[index], calls[index])
-            if self._on_gpu:
-                if seconds := self._device_s.get(id(event)):
-                    self._operators_s += seconds
-                    self._seconds[scopes[index]] += seconds
-                    if call := calls[index]:
-                        call.seconds += seconds
-            elif not is_in_operator[index] and event.name.startswith("aten::"):
-                self._operators_s += (event.dur or 0.0) / 1e6
-                is_in_operator[index] = True
-
-    def _scopes(self, track: list[Event], parents: list[int | None]) -> list[_Scope]:
-        """Says whose work each event is. On a CPU, it also charges the time of each module and node."""
-        graph, latest_node, nobodys = _Graph(), frozenset[str](), _Scope()
-        training_graph = self._training_graph = self._training_graph or graph
-        scopes: list[_Scope] = []
-        for index, (event, parent) in enumerate(zip(track, parents, strict=True)):
-            scope = outer = nobodys if parent is None else scopes[parent]
-            if event.cat == "module":
-                modules = outer.modules | self._holders(event.name, outer)
-                if outer.is_backward and not outer.is_recomputed:  # not the node that asked for it
-                    modules = self._holders(event.name, nobodys)
-                scope = _Scope(modules, outer.is_backward, is_recomputed=outer.is_backward)
-            elif event.name.startswith(_NODE):
-                # A node without a number adds up the gradient that the one before it gave. One inside
-                # another is of a graph that checkpointing has just made again, on this thread.
-                if (number := _node_number(track, index)) >= 0:
-                    latest_node = (graph if outer.is_backward else training_graph).modules_of(number)
-                scope = _Scope(latest_node, is_backward=True)
-            elif event.cat == "cpu_op" and outer.is_backward == outer.is_recomputed:
-                graph.add(_sequence_number(event), outer.modules)
-            if scope is not outer and not self._on_gpu:
-                self._seconds[outer] -= (event.dur or 0.0) / 1e6
-                self._seconds[scope] += (event.dur or 0.0) / 1e6
-            scopes.append(scope)
-        return scopes
-
-    def _holders(self, name: str, outer: _Scope) -> frozenset[str]:
-        """Gives a module, and those that hold it. A shared one counts for its caller, not for its owner."""
-        name = "" if name == MODEL else name
-        holders = {name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1)}
-        return frozenset({"", name, *(holders - self._called if outer.modules else holders)})
-
-    def _count(self, event: Event, scope: _Scope, around: _Counted | None) -> _Counted | None:
-        if (around and around.name != event.name) or (found := flops_of(event)) is None:
-            return around
+def _counted_calls(tree: Tree) -> dict[Node, _Counted]:
+    """Finds the outermost calls that have a formula. Without a GPU, each has its time on the host."""
+    counted: dict[Node, _Counted] = {}
+    for call in (call for call in tree.calls if call.name in FORMULAS):
+        around = _counted_around(call, counted)
+        if (around and around.operator.name != call.name) or not (found := flops_of(call)):
+            continue
         if around:  # autocast and DTensor call an operator again, with what really runs
             around.flops, around.shapes = found
-            return around
-        self._counted.append(
-            _Counted(event.name, *found, scope, 0 if self._on_gpu else (event.dur or 0) / 1e6)
-        )
-        return self._counted[-1]
+        else:
+            counted[call] = _Counted(call, *found, 0.0 if tree.device.kernels else call.seconds)
+    return counted
 
-    def result(self, steps: int) -> ModelWork:
-        modules = {name: ModuleWork(name, str(kind)) for name, kind in self._types.items()}
-        for scope, seconds in self._seconds.items():
-            for name in scope.modules & modules.keys():
-                modules[name].backward_s += seconds * scope.is_backward
-                modules[name].forward_s += seconds * (not scope.is_backward)
-        total = ModelWork(steps, list(modules.values()), operators_s=self._operators_s)
-        rates: dict[tuple[str, str], Rate] = {}
-        for call in self._counted:
-            total.counted_s += call.seconds
-            if call.seconds:
-                rate = rates.setdefault((call.name, call.shapes), Rate(call.name, call.shapes))
-                _add(rate, Rate("", "", 1, call.flops, call.seconds), "count", "flops", "seconds")
-            if not call.scope.is_recomputed:
-                total.flops += call.flops
-                for name in call.scope.modules & modules.keys():
-                    modules[name].flops += call.flops
-        total.rates = _longest(list(rates.values()))
-        return total
+
+def _counted_around(node: Node, counted: dict[Node, _Counted]) -> _Counted | None:
+    return next((counted[operator] for operator in node.operators() if operator in counted), None)

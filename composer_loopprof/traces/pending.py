@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from ..store.names import Output, staged
-from ..store.notes import CycleNote
+from ..store.schema import CycleNote
 
 # torch mangles unusual names, so inside its trace our spans go by number.
 ANCHOR = "loopprof#"
@@ -43,6 +43,7 @@ class PendingTrace(Struct, kw_only=True):
     thread_names: dict[int, str]
     marks: list[Mark]
     modules: list[NamedModule] = []
+    libraries: list[str] = []  # only if the trace has Python frames
     has_export: bool
     outputs: list[Output]
     attempt_started: float  # by the file system's clock
@@ -71,10 +72,6 @@ class PendingFiles:
         """Removes all but the lock, which its holder removes."""
         for path in (self.job, self.export, self.memory, self.abandoned):
             path.unlink(missing_ok=True)
-
-
-# Tells the helper's replies from whatever else its Python may print.
-REPLY_PREFIX = b"loopprof reply "
 
 
 class Request(Struct):

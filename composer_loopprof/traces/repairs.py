@@ -1,7 +1,7 @@
 """Changes that make torch-tb-profiler's numbers right for the traces that torch writes today."""
 
 from .nesting import tracks, with_ancestors
-from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace, raw
+from .trace_file import DEVICE_WORK, LAUNCHES, Event, Trace, launch_finder, raw
 
 STEP = "ProfilerStep#"
 _COMMS = "record_param_comms"
@@ -28,8 +28,8 @@ def _last_step_launches(events: list[Event], launches: list[Event]) -> bool:
     if len(steps) < 2:
         return True
     start, end = steps[-1]
-    launched = {launch.ids().correlation for launch in launches if start <= launch.start <= end}
-    return any(event.ids().correlation in launched for event in events if event.cat in DEVICE_WORK)
+    launch_of = launch_finder(launch for launch in launches if start <= launch.start <= end)
+    return any(launch_of(event) for event in events if event.cat in DEVICE_WORK)
 
 
 def _link_collectives_to_kernels(events: list[Event]) -> None:

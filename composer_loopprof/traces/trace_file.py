@@ -2,23 +2,27 @@
 
 import gzip
 import io
+import json
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Annotated, Any, cast
+from typing import IO, Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from ..store.names import is_url, staged
 from ..store.remote import read_url
+from .file_kinds import HEAD_BYTES, what_it_is
 
 DEVICE_WORK = frozenset({"kernel", "gpu_memcpy", "gpu_memset"})
 LAUNCHES = frozenset({"runtime", "cuda_runtime", "cuda_driver"})
+# The types of event that draw arrows in a viewer.
+FLOWS = frozenset("stf")
 MAX_JSON_BYTES = 2 * 10**9
 # The header's key for the number of kernels that were dropped for having no time.
 UNTIMED = "untimedKernels"
@@ -38,6 +42,9 @@ _GZIP = b"\x1f\x8b"
 _Microseconds = Annotated[float, Meta(ge=-1e20, le=1e20)]
 _Nanoseconds = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
+# A process and one of its threads, or a GPU and one of its streams.
+Thread = tuple[int | str | None, int | str | None]
+
 
 class Event(Struct, omit_defaults=True, gc=False):
     """One trace event, timed in microseconds. `args` stay unparsed: they are large, and few are needed."""
@@ -55,6 +62,10 @@ class Event(Struct, omit_defaults=True, gc=False):
     args: Raw = NO_ARGS
 
     @property
+    def thread(self) -> Thread:
+        return self.pid, self.tid
+
+    @property
     def start(self) -> float:
         return self.ts or 0.0
 
@@ -63,7 +74,7 @@ class Event(Struct, omit_defaults=True, gc=False):
         # Rounded to the trace's nanoseconds, so that ends that are equal compare equal.
         return round((self.ts or 0.0) + (self.dur or 0.0), 3)
 
-    def place(self, start: float, end: float) -> None:
+    def move(self, start: float, end: float) -> None:
         self.ts, self.dur = start, round(end - start, 3)
 
     def ids(self) -> "Ids":
@@ -75,6 +86,9 @@ class Event(Struct, omit_defaults=True, gc=False):
     def arguments(self) -> dict[str, Any]:
         arguments = msgspec.json.decode(self.args)
         return arguments if isinstance(arguments, dict) else {}
+
+
+E = TypeVar("E", bound=Event)
 
 
 class Ids(Struct, gc=False):
@@ -115,6 +129,13 @@ def metadata(name: str, pid: int | str | None, tid: int | str | None, /, **argum
     return Event("M", name, pid=pid, tid=tid, ts=0.0, args=raw(arguments))
 
 
+def launch_finder(events: Iterable[E]) -> Callable[[Event], E | None]:
+    """Gives a function that finds, among the events, the CUDA call that launched some work on a GPU."""
+    calls = {event.ids().correlation: event for event in events if event.cat in LAUNCHES and event.ph == "X"}
+    calls.pop(None, None)
+    return lambda work: calls.get(work.ids().correlation)
+
+
 def read(location: str) -> Trace:
     """Reads the trace at a path or a URL. Raises ValueError, with the file's name, if it cannot."""
     with opened(location) as file:
@@ -128,7 +149,17 @@ def opened(location: str) -> Iterator[IO[bytes]]:
         with io.BytesIO(read_url(location)) if is_url(location) else open(location, "rb") as file:
             yield _unpacked(file, MAX_JSON_BYTES)
     except (ValueError, OSError, EOFError, RecursionError, zlib.error, msgspec.DecodeError) as error:
-        raise ValueError(f"{location} cannot be read as a trace: {error}") from None
+        raise ValueError(f"{location} cannot be read as a trace: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, EOFError) or "truncated" in str(error):
+        return "it is cut short; it may still be being written, or was not copied whole"
+    if "trailing characters" in str(error):
+        return "more text follows its JSON, as in JSON Lines or in files that were joined"
+    if isinstance(error, msgspec.ValidationError):
+        return f"it is JSON, but no Chrome trace ({error})"
+    return getattr(error, "strerror", None) or str(error)
 
 
 def read_json(file: IO[bytes], limit: int) -> bytes:
@@ -136,15 +167,34 @@ def read_json(file: IO[bytes], limit: int) -> bytes:
 
 
 def _unpacked(file: IO[bytes], limit: int) -> IO[bytes]:
-    """Opens a plain or gzipped file. It is measured first, so one past the limit takes no memory."""
-    is_gzipped = file.read(len(_GZIP)) == _GZIP
-    file.seek(0)
-    content = cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzipped else file
+    """Gives a file's JSON in UTF-8. It is measured first, so one past the limit takes no memory."""
+    content = gunzipped(file)
     content.seek(limit)
     if content.read(1):
         raise ValueError(f"it holds more than the limit of {limit // 10**6:,} MB of JSON")
     content.seek(0)
-    return content
+    head = content.read(HEAD_BYTES)
+    if not is_json(head):
+        raise ValueError(what_it_is(head))
+    content.seek(0)
+    return content if json.detect_encoding(head) == "utf-8" else io.BytesIO(as_text(content.read()).encode())
+
+
+def gunzipped(file: IO[bytes]) -> IO[bytes]:
+    """Goes by the content, since browsers unpack a download and leave its name as it was."""
+    is_gzipped = file.read(len(_GZIP)) == _GZIP
+    file.seek(0)
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if is_gzipped else file
+
+
+def as_text(content: bytes) -> str:
+    """Decodes JSON, or its beginning, as `json.loads` does: from UTF-8, UTF-16 or UTF-32."""
+    return content.decode(json.detect_encoding(content), "replace")
+
+
+def is_json(head: bytes) -> bool:
+    """Tells whether a file begins as a JSON object or array does."""
+    return as_text(head).lstrip().startswith(("{", "["))
 
 
 def parse(content: bytes) -> Trace:
@@ -161,7 +211,7 @@ def decode(content: bytes) -> Trace:
     except msgspec.ValidationError:
         raise
     except msgspec.DecodeError:
-        content = _ONE_EVENT.sub(_mend_event, content)
+        content = _ONE_EVENT.sub(_mend_event, content.replace(b"\r\n", b"\n"))  # as Windows ends lines
         return _decode_valid(_TRACE_NAME.sub(b'"traceName": ""', content))
 
 
@@ -169,21 +219,16 @@ def _decode_valid(content: bytes) -> Trace:
     is_array = re.match(rb"\s*\[", content)
     parts = {"traceEvents": Raw(content)} if is_array else msgspec.json.decode(content, type=dict[str, Raw])
     if "traceEvents" not in parts:
-        raise ValueError("it has no traceEvents")
+        raise ValueError("it is JSON, but has no traceEvents")
     events = msgspec.json.decode(parts.pop("traceEvents"), type=list[Event])
     return Trace({key: msgspec.json.decode(value) for key, value in parts.items()}, events)
 
 
-def suspects_in(events: list[Event]) -> list[Event]:
-    """Picks the events that `cleaned` may have to change or drop."""
-    return [e for e in events if e.cat in _CHECKED or e.ph in ("B", "E") or e.ts is None]
-
-
-def cleaned(trace: Trace, suspects: list[Event] | None = None) -> Trace:
+def cleaned(trace: Trace) -> Trace:
     """Joins begin and end events, renames old categories, and drops events that have no time."""
     header, events = trace.header, trace.events
     msgspec.convert(header.get("baseTimeNanoseconds") or 0, _Nanoseconds, strict=False)
-    suspects = suspects_in(events) if suspects is None else suspects
+    suspects = [e for e in events if e.cat in _CHECKED or e.ph in ("B", "E") or e.ts is None]
     _join_pairs([event for event in suspects if event.ph in ("B", "E")])
     untimed = msgspec.convert(header.get(UNTIMED, 0), int)
     has_zeros = any(event.ts == 0 for event in suspects)
@@ -219,7 +264,7 @@ def _join_pairs(events: list[Event]) -> None:
             stack.append(event)
         elif stack:
             begin = stack.pop()
-            begin.place(begin.start, event.start)
+            begin.move(begin.start, event.start)
 
 
 def _mend_event(match: re.Match[bytes]) -> bytes:

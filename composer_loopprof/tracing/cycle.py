@@ -37,6 +37,8 @@ class Cycle:
         self.marks: list[Mark] = []
         self.thread_names: dict[int, str] = {}
         self.pause: Span | None = None
+        # While it has no session because of a pass inside it, the number of passes around that one.
+        self.suspended_at: int | None = None
         self._thread = threading.get_ident()
         self._to_wall = time.time_ns() - clock.now()
         self._open: dict[int, tuple[Mark, Any]] = {}
@@ -88,7 +90,7 @@ class Cycle:
     def open(self, label: SpanLabel, at: int, is_now: bool = True, is_on_timeline: bool = False) -> Mark:
         """Begins a mark on this thread's track.
 
-        The timeline's spans all go on the training thread's, though a GPU's `backward` begins on autograd's.
+        The timeline's spans all go on the training thread's, though a hook may begin one on autograd's.
         """
         is_anchored = is_now and label.kind != "event" and threading.get_ident() == self._thread
         name = f"{label.name}.{label.event}" if label.event else label.name

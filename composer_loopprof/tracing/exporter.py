@@ -5,6 +5,7 @@ import posixpath
 import shutil
 import tempfile
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +14,31 @@ from msgspec import structs
 from ..faults import Faults, is_from_signal
 from ..handlers import is_json_handler, outputs_of
 from ..settings import Settings
-from ..store.attempt import absolute
 from ..store.files import check_room
-from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, Output, fill
-from ..store.notes import CycleNote
-from ..traces.pending import Mark, NamedModule, PendingTrace
+from ..store.names import CLOCK_FIELDS, COUNT_FIELDS, CYCLE_SUBFOLDER, Output, absolute, fill
+from ..store.schema import CycleNote
+from ..traces.pending import PendingTrace
+from ..whose_code import loaded_libraries
+from .cycle import Cycle
 from .listeners import Listeners
-from .saver import Saver, Waiting
+from .saver import Saver, WaitingCycle
 from .torch_session import TorchSession
 
 
+@dataclass(eq=False)
 class Exporter:
     """Runs on the training thread. torch holds the GIL as it exports, so that goes to the local disk."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        saver: Saver,
-        run_fields: dict[str, Any],
-        listeners: Listeners,
-        faults: Faults,
-    ) -> None:
-        self._settings, self._saver, self._run_fields = settings, saver, run_fields
-        self._listeners, self._faults = listeners, faults
-        self._start_directory = absolute(".")
+    _settings: Settings
+    _saver: Saver
+    _run_fields: dict[str, Any]
+    _listeners: Listeners
+    _faults: Faults
 
-    def export(
-        self,
-        note: CycleNote,
-        marks: list[Mark],
-        modules: list[NamedModule],
-        thread_names: dict[int, str],
-        session: TorchSession | None,
-        timestamp: Any,
-    ) -> None:
+    def export(self, cycle: Cycle, note: CycleNote, ended: int, session: TorchSession | None) -> None:
+        marks, modules, timestamp = cycle.end_marks(ended), [], self._listeners.timestamp()
+        with self._faults.guard("naming the modules"):
+            modules = cycle.modules.names() if cycle.modules else []
         fields = {
             **self._run_fields,
             **{name: int(getattr(timestamp, name, 0)) for name in COUNT_FIELDS},
@@ -63,9 +55,10 @@ class Exporter:
             world_size=self._run_fields["world_size"],
             pid=os.getpid(),
             training_thread=threading.get_native_id(),
-            thread_names=dict(thread_names),
+            thread_names=dict(cycle.thread_names),
             marks=marks,
             modules=modules,
+            libraries=loaded_libraries() if self._settings.torch.with_stack else [],
             has_export=session is not None,
             outputs=[self._filled(output, fields) for output, _ in wanted],
             attempt_started=0.0,
@@ -80,19 +73,19 @@ class Exporter:
                 if output.keep >= 0:
                     del handler.saved_traces[: max(0, len(handler.saved_traces) - output.keep)]
 
-        cycle = Waiting(trace, None, 0, on_file)
+        waiting = WaitingCycle(trace, None, 0, on_file)
         try:
             if session:
-                cycle.scratch = Path(tempfile.mkdtemp(prefix="loopprof-"))
-                cycle.size = self._write(cycle.scratch, trace, session)
+                waiting.scratch = Path(tempfile.mkdtemp(prefix="loopprof-"))
+                waiting.size = self._write(waiting.scratch, trace, session)
         except BaseException as error:
-            if cycle.scratch:
-                shutil.rmtree(cycle.scratch, ignore_errors=True)
+            if waiting.scratch:
+                shutil.rmtree(waiting.scratch, ignore_errors=True)
             if not isinstance(error, OSError) or is_from_signal(error):
                 raise
             self._faults.storage("the folder for temporary files", error)
         else:
-            self._saver.submit(cycle)
+            self._saver.submit(waiting)
 
     def _write(self, scratch: Path, trace: PendingTrace, session: TorchSession) -> int:
         check_room(scratch, 0)
@@ -106,7 +99,7 @@ class Exporter:
         """Gives an output's absolute folder. It stays empty for the default, which the saver fills in."""
         if not output.folder:
             return ""
-        return str(Path(self._start_directory, os.path.expanduser(fill(output.folder, self._run_fields))))
+        return absolute(fill(output.folder, self._run_fields), self._settings.directory)
 
     def _filled(self, output: Output, fields: dict[str, Any]) -> Output:
         name = fill(output.name if output.folder else f"{CYCLE_SUBFOLDER}/{output.name}", fields)

@@ -11,7 +11,7 @@ from ..handlers import is_listener
 class Listeners:
     def __init__(self, faults: Faults, timestamp: Callable[[], Any]) -> None:
         self.active: list[Any] = []
-        self._faults, self._timestamp = faults, timestamp
+        self._faults, self.timestamp = faults, timestamp
         self._failed: list[Any] = []
 
     def use(self, handlers: list[Any]) -> None:
@@ -20,7 +20,7 @@ class Listeners:
     def announce(self, method: str, name: str, categories: Iterable[str], **details: Any) -> None:
         """Tells the handlers of a span, an instant or a counter that happens now."""
         if self.active:
-            now = {"timestamp": self._timestamp(), "wall_clock_time_ns": time.time_ns()}
+            now = {"timestamp": self.timestamp(), "wall_clock_time_ns": time.time_ns()}
             self.notify(method, name=name, categories=list(categories), **now, **details)
 
     def notify(self, method: str, *args: Any, **kwargs: Any) -> None:

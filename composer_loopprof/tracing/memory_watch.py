@@ -38,7 +38,7 @@ class MemoryWatch:
         self._started: float | None = None
         self._interrupter: Interrupter | None = None
         self._on_compile: Callable[..., None] | None = None
-        self._thread = BackgroundThread("memory watch", faults, self._look, _LOOK_EVERY_S)
+        self._thread = BackgroundThread("memory watch", faults, self._look, lambda: _LOOK_EVERY_S)
         self._thread.start()
 
     def start(self, cut_at_compile: Callable[[], None] | None) -> None:
@@ -79,8 +79,6 @@ class MemoryWatch:
             self._usual = max(self._usual, self._private_bytes())
             return
         possible = _MOST_BYTES_PER_S * (time.monotonic() - self._started)
-        if _GROWTH_AT_STOP * possible <= self._limit:  # most cycles end before a reading could matter
-            return
         collected = min(self._private_bytes() - self._usual, possible)
         if self._usual and _GROWTH_AT_STOP * collected > self._limit:
             self.is_over = True

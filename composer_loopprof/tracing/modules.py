@@ -5,6 +5,7 @@ torch sends every call through `_compiled_call_impl` if that is set, so the clas
 """
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,22 +18,37 @@ from ..traces.pending import MODULE_ANCHOR, NamedModule
 from .torch_session import Anchor
 
 _ROUTE = "_compiled_call_impl"
+# Each span adds a frame to the stack, which would take a recursive model past Python's limit.
+_MOST_NESTED = 20
 
 
 class ModuleSpans:
-    """Spans go by the module's id, and get their names once the cycle has ended."""
+    """Spans go by the module's id, and get their names once the cycle has ended. No module is kept alive."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model if isinstance(model, Module) else None
-        self._called: dict[int, Module] = {}
+        self._model = weakref.ref(model) if isinstance(model, Module) else lambda: None
+        self._called: dict[int, weakref.ref[Module]] = {}
         self._open: dict[int, Any] = {}
         self._undo: list[Callable[[], None]] = []
+        # By the module's id, and whether no other module's call was around it.
+        self._counts: dict[tuple[int, bool], int] = {}
+
+    @property
+    def calls(self) -> int:
+        """The calls that have ended. A rollout is recognized only once its first has begun."""
+        return sum(self._counts.values()) - len(self._open)
+
+    @property
+    def most_repeats(self) -> int:
+        """How often the job has called one and the same model."""
+        return max((count for (_, is_outermost), count in self._counts.items() if is_outermost), default=0)
 
     def start(self) -> None:
         call = self._spanning_call()
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.eval_frame.skip_code(call.__code__)
-        for module in self._model.modules() if self._model is not None else ():
+        model = self._model()
+        for module in model.modules() if model is not None else ():
             if compiled := vars(module).get(_ROUTE):  # by `module.compile()`
                 self._undo.append(partial(vars(module).__setitem__, _ROUTE, compiled))
                 vars(module)[_ROUTE] = partial(self._spanning_call(compiled), module)
@@ -44,14 +60,22 @@ class ModuleSpans:
             setattr(Module, _ROUTE, call)
 
     def _spanning_call(self, compiled: Callable[..., Any] | None = None) -> Callable[..., Any]:
-        called, opened = self._called, self._open
+        called, opened, undo, counts = self._called, self._open, self._undo, self._counts
+        paused: list[bool] = []
 
         # It calls no Python function of ours, since dynamo would compile that.
         def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             run = compiled or module._call_impl
             if is_dynamo_compiling():
                 return run(*args, **kwargs)
-            called[id(module)] = module
+            if len(opened) >= _MOST_NESTED:  # no more spans until the outermost call has ended
+                if vars(Module)[_ROUTE] is call:
+                    paused.append(True)
+                    setattr(Module, _ROUTE, None)
+                return run(*args, **kwargs)
+            called[id(module)] = weakref.ref(module)
+            key = id(module), not opened
+            counts[key] = counts.get(key, 0) + 1
             anchor = Anchor(f"{MODULE_ANCHOR}{id(module)}")
             anchor.__enter__()
             try:
@@ -60,6 +84,9 @@ class ModuleSpans:
             finally:
                 if opened.pop(id(anchor), None) is not None:
                     anchor.__exit__(None, None, None)
+                if paused and undo and not opened:
+                    paused.clear()
+                    setattr(Module, _ROUTE, call)
 
         return call
 
@@ -74,16 +101,17 @@ class ModuleSpans:
     def names(self) -> list[NamedModule]:
         """Names the modules that were called, and those that hold them, in the order of `named_modules()`.
 
-        If the host has no model, the largest module that was called stands for it. Other modules with
+        If the trainer has no model, the largest module that was called stands for it. Other modules with
         weights, such as a teacher, go under their class's name.
         """
-        called = list(self._called.values())
+        model = self._model()
+        called = [module for known in list(self._called.values()) if (module := known()) is not None]
         children = {id(child) for module in called for child in module.children()}
         outermost = [module for module in called if id(module) not in children]
         roots = sorted(filter(_weights, outermost), key=_weights, reverse=True)
         named: dict[int, NamedModule] = {}
         hidden: set[int] = set()
-        for root in roots if self._model is None else [self._model, *roots]:
+        for root in roots if model is None else [model, *roots]:
             inner = _inside_wrappers(root)
             if id(inner) in named and id(root) not in named:  # the model is called through a wrapper
                 named[id(root)] = NamedModule(id(root), named[id(inner)].name, named[id(inner)].type)

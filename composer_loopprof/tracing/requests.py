@@ -10,7 +10,6 @@ from ..text import counted, duration
 
 USUAL_STEPS = 100
 LEAST_USUAL_STEPS = 20
-_STEPS_PER_MEDIAN = 10
 
 
 @dataclass(eq=False)
@@ -37,12 +36,11 @@ class TraceRequest:
 class _History:
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=USUAL_STEPS))
     usual: float = float("inf")
-    age: int = 0
     slow: list[int] = field(default_factory=list)
 
 
 class SlowdownWatch:
-    """The usual step is the median of the recent ones, so a lasting slowdown becomes usual in time."""
+    """Asks for a trace when steps stay slower than the median of the recent ones."""
 
     def __init__(self, settings: SlowdownSettings) -> None:
         self._settings = settings
@@ -53,14 +51,13 @@ class SlowdownWatch:
     def observe(self, stream: str, nanoseconds: int) -> TraceRequest | None:
         settings, history = self._settings, self._histories[stream]
         history.recent.append(nanoseconds)
-        history.age += 1
         if nanoseconds > settings.factor * history.usual:
             history.slow.append(nanoseconds)
             if len(history.slow) < settings.steps:
                 return None
         slow, usual, history.slow = history.slow, history.usual, []
-        if history.age >= _STEPS_PER_MEDIAN and len(history.recent) >= LEAST_USUAL_STEPS:
-            history.usual, history.age = median(history.recent), 0
+        if len(history.recent) >= LEAST_USUAL_STEPS:
+            history.usual = median(history.recent)
         if len(slow) < settings.steps or self._captures >= settings.max_captures:
             return None
         if clock.now() < self._quiet_until:

@@ -17,20 +17,19 @@ from ..faults import Faults
 from ..store.attempt import Attempt
 from ..store.files import check_room
 from ..store.names import PENDING, TRACES, Output, free_version, is_url, versioned
+from ..subprocesses import HelperDied
 from ..traces.pending import PendingFiles, PendingTrace, Reply, Request
-from .helper_process import HelperDied, helper
+from .helper_process import helper
 
 MAX_WAITING_CYCLES = 256
 MAX_WAITING_BYTES = 4 * 10**9
-# The longest that a call's end waits for its files.
-PATIENCE_S = 300
 _KEPT_FOR_UPLOAD = 8
 
 Upload = Callable[[str, Path, bool], None]
 
 
 @dataclass(eq=False)
-class Waiting:
+class WaitingCycle:
     """A cycle that the loop is done with."""
 
     job: PendingTrace
@@ -52,7 +51,7 @@ class Saver:
         self._attempt, self._upload, self._faults = attempt, upload, faults
         self._mover = BackgroundThread("mover", faults)
         self._saver = BackgroundThread("saver", faults, attempt.upload_record_if_due)
-        self._waiting: deque[Waiting] = deque()
+        self._waiting: deque[WaitingCycle] = deque()
         self._kept: defaultdict[int, deque[Path]] = defaultdict(deque)
         self._merged: dict[Path, Output] = {}
         self._not_uploaded: deque[tuple[Path, Output]] = deque()
@@ -70,6 +69,8 @@ class Saver:
 
     def start(self) -> None:
         self.saved = 0
+        if self._attempt.remote:
+            self._attempt.remote.is_complete = False
         self._mover.start()
         self._saver.start()
 
@@ -77,7 +78,7 @@ class Saver:
         """Starts the helper, so that it is ready when the cycle ends."""
         self._saver.submit(helper.start)
 
-    def submit(self, cycle: Waiting) -> None:
+    def submit(self, cycle: WaitingCycle) -> None:
         self._waiting.append(cycle)
         self._mover.submit(lambda: self._move_in(cycle))
 
@@ -96,13 +97,13 @@ class Saver:
     def upload_last_files(self, limit_s: float) -> None:
         """Uploads the files that grow: the record, and JSONTraceHandler's merged trace."""
         if (self._attempt.remote or self._merged) and not self._saver.run(self._upload_last_files, limit_s):
-            self._faults.storage(self._attempt.shown_folder, "an upload takes too long")
+            self._attempt.warn_of_upload("an upload takes too long")
 
     def stop(self) -> None:
         self._mover.stop()
         self._saver.stop()
 
-    def _move_in(self, cycle: Waiting) -> None:
+    def _move_in(self, cycle: WaitingCycle) -> None:
         try:
             self._attempt.opened.wait()
             cycle.job.attempt_started = self._attempt.created
@@ -135,7 +136,7 @@ class Saver:
         """Fills in the default folder, which is known only once the attempt is open."""
         return output if output.folder else structs.replace(output, folder=str(self._attempt.folder / TRACES))
 
-    def _finish(self, cycle: Waiting, files: PendingFiles) -> None:
+    def _finish(self, cycle: WaitingCycle, files: PendingFiles) -> None:
         try:
             reply = self._ask_helper(files, cycle.job.outputs)
             if reply.storage_error:
@@ -176,13 +177,13 @@ class Saver:
                     taken += [str(folder / versioned(output.name, version)) for version in range(1, free)]
         return taken
 
-    def _deliver(self, cycle: Waiting, index: int, path: Path) -> None:
+    def _deliver(self, cycle: WaitingCycle, index: int, path: Path) -> None:
         output, remote = cycle.job.outputs[index], self._attempt.remote
         if output.kind == "merged":
             self._merged[path] = output  # uploaded once, or the work would be quadratic
             return
         cycle.on_file(index, path)
-        self._upload_through_host(output, path, output.overwrite)
+        self._upload_through_trainer(output, path, output.overwrite)
         if remote and path.is_relative_to(remote.local):
             self._not_uploaded.append((path, output))
             self._upload_traces()
@@ -199,7 +200,7 @@ class Saver:
         while len(self._not_uploaded) > _KEPT_FOR_UPLOAD:
             _remove(*self._not_uploaded.popleft())
 
-    def _upload_through_host(self, output: Output, path: Path, overwrite: bool) -> None:
+    def _upload_through_trainer(self, output: Output, path: Path, overwrite: bool) -> None:
         if self._upload and output.remote_name:
             name = urlparse(output.remote_name).path if is_url(output.remote_name) else output.remote_name
             # What took a new name here, to spare an earlier run's file, takes one there too.
@@ -209,11 +210,13 @@ class Saver:
                 self._upload(posixpath.join(folder, versioned(name, version)), path, overwrite)
 
     def _upload_last_files(self) -> None:
-        self._attempt.upload_record()
+        has_record = self._attempt.upload_record()
         self._upload_traces()
+        if self._attempt.remote:
+            self._attempt.remote.is_complete = has_record and not self._not_uploaded
         while self._merged:
             path, output = self._merged.popitem()
-            self._upload_through_host(output, path, overwrite=True)  # it grows with each call and rank
+            self._upload_through_trainer(output, path, overwrite=True)  # it grows with each call and rank
 
 
 def _remove(path: Path, output: Output) -> None:

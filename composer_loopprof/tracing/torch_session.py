@@ -3,9 +3,6 @@
 import errno
 import gc
 import os
-import re
-import shutil
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,8 +20,6 @@ from ..settings import TorchSettings
 Anchor = getattr(torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function)
 
 _STEP_COUNTER = "ProfilerStep"
-# torch rewrites these in a path, or puts them unescaped into the JSON.
-_MANGLED = re.compile(r'[^ -~]|["\\]')
 
 
 def _step_counters() -> dict[str, int]:
@@ -48,6 +43,15 @@ def silence_in_forked_child() -> None:
     """A loader's worker inherits a live session, and would record into memory for as long as it lives."""
     if torch.autograd._profiler_enabled():
         torch.autograd._enable_record_function(False)
+
+
+def _export_only() -> Any:
+    """Gives the option with which torch 2.13 and later stop without building events for Python.
+
+    The exported trace is the same, memory events included. Stacks do need those events.
+    """
+    config: Any = torch._C._profiler._ExperimentalConfig
+    return config(trace_only=True) if hasattr(config, "trace_only") else None
 
 
 def _ends_as_json(path: Path) -> bool:
@@ -80,6 +84,7 @@ class TorchSession:
             profile_memory=settings.profile_memory,
             with_stack=settings.with_stack,
             with_flops=settings.with_flops,
+            experimental_config=None if settings.with_stack else _export_only(),
         )
         # It refers back to the session, whose events and tensors would wait for the garbage collector.
         self._profile.action_map.clear()
@@ -130,14 +135,6 @@ class TorchSession:
             self.device_error = str(error)
 
     def export(self, path: Path) -> None:
-        if _MANGLED.search(str(path)):
-            with tempfile.TemporaryDirectory() as folder:
-                self._write(Path(folder, "export"))
-                shutil.move(f"{folder}/export", path)
-        else:
-            self._write(path)
-
-    def _write(self, path: Path) -> None:
         """Raises OSError if the disk is full. Newer torch raises RuntimeError, and older torch nothing."""
         try:
             self._profile.export_chrome_trace(str(path))

@@ -5,7 +5,9 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from ..analysis.report import Report, Stats, StreamReport
+from ..analysis.report import MemoryRow, Report, Stats, StreamReport, streams_in
+from ..analysis.sections import tables_of
+from ..analysis.tables import Table
 from ..text import printable
 
 _DEVICE_KEYS = ("total_s", "share", "mean_s", "p50_s", "p95_s", "p99_s", "max_s", "max_step")
@@ -17,24 +19,59 @@ def render_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    streams = {"": report["trace"]} if "trace" in report else report["streams"]
-    for name, stream in streams.items():
-        for row in _rows(stream):
-            row |= {f"device_{key}": value for key, value in row.get("device", {}).items()}
-            writer.writerow({key: _as_text(value) for key, value in {**row, "stream": name}.items()})
-    for one in report.get("collectives") or ():
-        for kind, seconds in (("collective_transfer", one["transfer_s"]), ("collective_wait", one["wait_s"])):
-            writer.writerow(
-                {"kind": kind, "name": _as_text(one["name"]), "count": one["count"], "total_s": seconds}
-            )
-    for row in _job_rows(report):
+    for row in _all_rows(report):
+        row |= {f"device_{key}": value for key, value in row.get("device", {}).items()}
         writer.writerow({key: _as_text(value) for key, value in row.items()})
     return text.getvalue()
 
 
+def _all_rows(report: Report) -> Iterator[dict[str, Any]]:
+    for name, stream in streams_in(report):
+        yield from ({**row, "stream": name} for row in _rows(stream))
+    for name in (*report["streams"], None):
+        for table in tables_of(report, name):
+            yield from _table_rows(table)
+    if memory := report.get("memory"):
+        yield from _memory_rows(memory)
+    if lifetime := report.get("lifetime"):
+        for part, seconds in lifetime["parts"].items():
+            yield {
+                "kind": "lifetime",
+                "name": part,
+                "total_s": seconds,
+                "share": seconds / lifetime["wall_s"],
+            }
+
+
+def _memory_rows(memory: MemoryRow) -> Iterator[dict[str, Any]]:
+    for name, value in memory.items():
+        if isinstance(value, int):
+            phase = memory["phase"] if name == "peak_bytes" else None
+            yield {"kind": "memory", "name": name, "event": memory["device"], "phase": phase, "value": value}
+    whole = memory["peak_bytes"] or 1
+    for part, size in memory["parts"].items():
+        yield {"kind": "memory_part", "name": part, "share": size / whole, "value": size}
+    for source in memory["sources"]:
+        module, where, size = source["module"], source["where"], source["bytes"]
+        yield {
+            "kind": "memory_source",
+            "name": "(model)" if module == "" else module,
+            "event": where and f"{where['file']}:{where['line']} in {where['function']}",
+            "share": size / whole,
+            "value": size,
+        }
+
+
+def _table_rows(table: Table) -> Iterator[dict[str, Any]]:
+    for row in table.rows:
+        for kind, keys in table.csv.items():
+            cells = {column: row[key] for column, key in keys.items()}
+            yield {"stream": row.get("stream", table.stream), "kind": kind, **cells}
+
+
 def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
     if "step" in stream:
-        yield {"kind": "step", "name": "step", **stream["step"]}
+        yield {"kind": "step", "name": "step", **stream["step"], "value": stream["step_s"]}
     phases = stream.get("phases", {}).items()
     yield from _by_device_time({"kind": "phase", "name": name, "phase": name, **row} for name, row in phases)
     calls = [stream.get("callbacks", []), stream.get("markers", []), stream.get("between_events", [])]
@@ -53,15 +90,19 @@ def _rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
             "total_s": line["seconds"],
             "share": line["seconds"] / stream["wall_s"],
         }
-    for kind, work in (("operator", stream["operators"]), ("kernel", stream["kernels"])):
-        yield from ({"kind": kind, **row, "total_s": row["self_s"]} for row in work)
+    for row in stream["operators"]:
+        yield {"kind": "operator", **row, "total_s": row["self_s"]}
+    for kernel in stream["kernels"]:
+        origin = " in ".join(filter(None, (kernel["operator"], kernel["module"])))
+        yield {"kind": "kernel", **kernel, "event": origin, "total_s": kernel["self_s"]}
     yield from _model_rows(stream)
     if gpu := stream["gpu"]:
         parts = {"busy": gpu["busy_s"], "copy": gpu["copy_s"], "idle": gpu["idle_s"]}
         parts["exposed_communication"] = gpu["exposed_communication_s"]
         if "carried_over_s" in gpu:
             parts["carried_over"] = gpu["carried_over_s"]
-        for kind, times in (("gpu", parts), ("gpu_idle", gpu.get("idle_causes", {}))):
+        causes, classes = gpu.get("idle_causes", {}), gpu.get("kernel_classes", {})
+        for kind, times in (("gpu", parts), ("gpu_idle", causes), ("kernel_class", classes)):
             yield from ({"kind": kind, "name": name, "total_s": seconds} for name, seconds in times.items())
 
 
@@ -75,23 +116,6 @@ def _model_rows(stream: StreamReport) -> Iterator[dict[str, Any]]:
         yield {**row, "phase": "backward", "mean_s": module["backward_s"]}
         if module["flops"]:
             yield {**row, "kind": "module_flops", "value": module["flops"]}
-    for rate in stream["flop_count"]["rates"] if "flop_count" in stream else ():
-        row = {"kind": "operator_rate", "name": rate["name"], "event": rate["shapes"]}
-        yield {**row, "count": rate["count"], "total_s": rate["seconds"], "value": rate["flops_per_s"]}
-
-
-def _job_rows(report: Report) -> Iterator[dict[str, Any]]:
-    for one in report.get("compiles") or ():
-        row = {"kind": "compile", "stream": one["stream"], "name": one["reason"]}
-        yield {**row, "count": 1, "total_s": one["seconds"], "min_step": one["step"], "max_step": one["step"]}
-    if lifetime := report.get("lifetime"):
-        for name, seconds in lifetime["parts"].items():
-            yield {
-                "kind": "lifetime",
-                "name": name,
-                "total_s": seconds,
-                "share": seconds / lifetime["wall_s"],
-            }
 
 
 def _by_device_time(rows: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:

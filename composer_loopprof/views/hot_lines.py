@@ -3,7 +3,7 @@
 from pathlib import PurePath
 
 from ..analysis.report import HotLine, StreamReport
-from ..text import duration
+from ..text import call_name, duration, line_name
 from .tables import paragraph, percent, table
 
 _ROWS = 5
@@ -21,7 +21,7 @@ def hot_lines_section(stream: StreamReport) -> list[str]:
         return []
     cells = [
         [
-            f"{PurePath(row['file']).name}:{row['line']} in {row['function']}",
+            line_name(PurePath(row["file"]).name, row["line"], row["function"]),
             f"{row['phase']} (workers)" if row["process"] == "worker" else row["phase"],
             duration(row["seconds"]),
             percent(row["seconds"] / stream["wall_s"]),
@@ -34,5 +34,5 @@ def hot_lines_section(stream: StreamReport) -> list[str]:
 
 
 def _code(row: HotLine) -> list[str]:
-    parts = [row["source"], row["calls"] and f"-> {row['calls']}"]
+    parts = [row["source"], row["calls"] and f"-> {call_name(row['calls'])}"]
     return paragraph("  ".join(filter(None, parts)), "      ", "        ")

@@ -1,10 +1,19 @@
-"""The text about the model and the whole job: throughput, FLOPs, compiles and goodput."""
+"""The text about the model and the whole job: step time, throughput, kernel time and goodput."""
 
-from ..analysis.report import CompileRow, Lifetime, StreamReport
-from ..text import counted, duration, flops
-from .tables import paragraph, percent, table
+from collections.abc import Iterator
 
-_FEW = 5
+from ..analysis.report import Lifetime, StreamReport
+from ..phases import DECODING, PREFILL
+from ..text import duration, flops
+from .device_first import is_on_device
+from .tables import paragraph, percent
+
+
+def step_time(stream: StreamReport) -> str:
+    """Gives the end of a stream's heading."""
+    if not (step_s := stream.get("step_s")):
+        return ""
+    return f", step time {duration(step_s)}" + (" on the GPU" if is_on_device(stream) else "")
 
 
 def throughput_line(stream: StreamReport) -> list[str]:
@@ -16,42 +25,32 @@ def throughput_line(stream: StreamReport) -> list[str]:
     if tokens := rates["tokens_per_s"]:
         share = rates["padding_share"]
         facts.append(f"{_amount(tokens)} tokens/s" + (f" (without {share:.0%} padding)" if share else ""))
+    if generated := rates["generated_tokens_per_s"]:
+        facts.append(f"{_amount(generated)} generated tokens/s")
     if rate := rates["flops_per_s"]:
         facts.append(f"{flops(rate)}/s" + (f" (MFU {percent(rates['mfu'])})" if rates["mfu"] else ""))
-    return paragraph(f"Throughput: {', '.join(facts)}.", "  ", "    ") if facts else []
+    text = " ".join([f"Throughput: {', '.join(facts)}.", *(_generation(stream) if generated else ())])
+    return paragraph(text, "  ", "    ") if facts else []
 
 
-def rates_table(stream: StreamReport) -> list[str]:
-    """Lists the operators with a formula that take longest, and says how much had none."""
-    if not (count := stream.get("flop_count")):
-        return []
-    cells = [
-        [
-            row["name"],
-            row["shapes"],
-            duration(row["seconds"]),
-            f"{row['count']:,}",
-            f"{flops(row['flops_per_s'])}/s",
-        ]
-        for row in count["rates"][:_FEW]
-    ]
-    per_step = stream["throughput"]["flops_per_step"] if "throughput" in stream else None
-    text = f"A step has {flops(per_step)}. " if per_step else ""
-    text += f"Operators with no formula for their FLOPs take {count['uncounted_share']:.0%} of operator time."
-    header = ["operator (traced steps)", "inputs", "time", "calls", "rate"]
-    return [*(table(header, cells, left=(0, 1)) if cells else []), *paragraph(text, "  ", "  ")]
+def _generation(stream: StreamReport) -> Iterator[str]:
+    means = {row["name"]: row["mean_s"] or 0.0 for row in stream["markers"]}
+    if PREFILL in means and DECODING in means:
+        yield f"In a call, prefill takes {duration(means[PREFILL])} and decoding {duration(means[DECODING])}."
+    if (share := stream["throughput"]["padding_share"] or 0.0) >= 0.005:
+        yield f"{share:.0%} of the slots only wait for their batch's longest answer."
 
 
-def compiles_table(compiles: list[CompileRow] | None) -> list[str]:
-    """Lists the longest compiles, in the order in which they came."""
-    if not compiles:
-        return []
-    longest = sorted(range(len(compiles)), key=lambda at: -compiles[at]["seconds"])[:_FEW]
-    rows = [compiles[at] for at in sorted(longest)]
-    cells = [[row["stream"], row["step"], duration(row["seconds"]), row["reason"]] for row in rows]
-    whole = f"{counted(len(compiles), 'compile')} in {duration(sum(row['seconds'] for row in compiles))}"
-    heading = f"torch.compile: {whole}" + (f"; the {_FEW} longest" if len(compiles) > _FEW else "")
-    return [heading, *table(["stream", "step", "time", "reason"], cells, left=(0, 3))]
+def kernel_classes(stream: StreamReport) -> list[tuple[str, float, float]]:
+    """Gives each class of kernel that ran with its seconds and its share of kernel time, largest first."""
+    gpu = stream.get("gpu")
+    seconds = sorted(gpu.get("kernel_classes", {}).items(), key=lambda item: -item[1]) if gpu else []
+    return [(name, time, time / gpu["kernel_s"]) for name, time in seconds if gpu and time]
+
+
+def kernel_classes_line(stream: StreamReport) -> list[str]:
+    listed = ", ".join(f"{name} {share:.0%}" for name, _, share in kernel_classes(stream) if share >= 0.02)
+    return paragraph(f"Kernel time: {listed}.", "  ", "    ") if listed else []
 
 
 def lifetime_line(lifetime: Lifetime | None) -> list[str]:

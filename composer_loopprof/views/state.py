@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from ..analysis.report import ErrorRow
 from ..analysis.status import RankStatus, job_state
-from ..text import duration, printable, ranges
-from .status import MOST_STACKS, STACK_LINES, alike_ranks, status_data
+from ..text import duration, line_name, printable, ranges
+from .status import MOST_STACKS, STACK_LINES, alike_ranks, bystanders, status_data
 from .tables import paragraph
 
 _SENTENCES = {
@@ -12,7 +13,7 @@ _SENTENCES = {
     "stuck": "in {span} for {span_s}{at}",
     "silent": "no heartbeat for {age}{at}: the process holds the GIL, is suspended, or has lost its node",
     "gone": "the process has ended in mid-run, as when it is killed; last seen {age} ago{at}",
-    "failed": "the loop raised an exception {age} ago{at}",
+    "failed": "the loop was cut short {age} ago{at}",
     "finished": "the loop ran to its end",
 }
 
@@ -25,15 +26,28 @@ class Whereabouts:
     stack: list[str]
 
 
-def whereabouts(statuses: list[RankStatus]) -> list[Whereabouts]:
-    """Describes each group of like ranks, the most urgent first. A job that is well is one group."""
+def error_sentence(error: ErrorRow, state: str | None) -> str:
+    """Says what ended a job, and where."""
+    what = {None: "An exception or an exit", "SystemExit": "An exit"}.get(error["type"], error["type"])
+    if error["step"] is not None:
+        when = f"in step {error['step']:,} of {error['stream']}, in the phase {error['phase']}"
+    else:
+        when = "after its loop" if state == "finished" else "outside its steps"
+    line = error["where"]
+    at = f", at {line_name(**line)}" if line else ""
+    module = f" (module {error['module']})" if error["module"] else ""
+    return f"{what} ended the job {when}{at}{module}."
+
+
+def whereabouts(statuses: list[RankStatus], error: ErrorRow | None) -> list[Whereabouts]:
+    """Describes the error, then each group of like ranks, the most urgent first. A well job is one group."""
     if not statuses:
         return []
     data = status_data(statuses)
     groups = alike_ranks(data["ranks"])
     if (state := job_state(statuses)) in ("running", "finished"):
         groups = [[rank for rank in data["ranks"] if rank["state"] == state]]
-    found = []
+    found = [Whereabouts(error_sentence(error, state), [])] if error else []
     for group in groups[:MOST_STACKS]:
         first, numbers = group[0], [rank["rank"] for rank in group]
         sentence = _SENTENCES[first["state"]].format(
@@ -45,13 +59,14 @@ def whereabouts(statuses: list[RankStatus]) -> list[Whereabouts]:
         if len(numbers) < data["world_size"]:
             sentence = f"{'ranks' if numbers[1:] else 'rank'} {ranges(numbers)}: {sentence}"
         found.append(Whereabouts(f"{sentence[0].upper()}{sentence[1:]}.", first["stack"][-STACK_LINES:]))
+        found += [Whereabouts(*one) for one in bystanders(first)]
     return found
 
 
-def state_section(statuses: list[RankStatus]) -> list[str]:
+def state_section(statuses: list[RankStatus], error: ErrorRow | None) -> list[str]:
     """Gives the text report's lines."""
     lines: list[str] = []
-    for group in whereabouts(statuses):
+    for group in whereabouts(statuses, error):
         lead = "" if lines else f"State: {job_state(statuses)}. "
         lines += paragraph(lead + group.sentence)
         lines += [f"  {printable(frame)}" for frame in group.stack]

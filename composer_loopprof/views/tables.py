@@ -1,13 +1,17 @@
 """Plain-text tables that fit a terminal, whatever names they hold."""
 
+import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from ..text import duration, printable
+from ..analysis.tables import Table, Unit
+from ..text import duration, flops, printable
 
 WIDTH = 100
+_LISTED = 5
 
 
 def seconds(value: float | None) -> str:
@@ -20,6 +24,11 @@ def percent(share: float) -> str:
 
 def bar(share: float, width: int = 20) -> str:
     return "#" * round(share * width)
+
+
+def row_name(name: object) -> str:
+    """Gives `(layers)` for `*`: the layers of a Sequential have nothing but numbers."""
+    return re.sub(r"^\*(?=$|,)", "(layers)", str(name))
 
 
 def paragraph(text: str, first: str = "", rest: str = "") -> list[str]:
@@ -51,6 +60,33 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: Sequenc
         ).rstrip()
         for row in cells
     ]
+
+
+_FORMATS: dict[Unit, Callable[[Any], str]] = {
+    "text": row_name,
+    "seconds": duration,
+    "share": percent,
+    "count": "{:,}".format,
+    "step": str,
+    "flops_per_s": lambda rate: f"{flops(rate)}/s",
+}
+
+
+def section_table(source: Table) -> list[str]:
+    """Lists the largest rows of a section's table, in the table's order, with its note below."""
+    if source.is_detail:
+        return []
+    rows, columns = source.rows, source.columns
+    largest = sorted(range(len(rows)), key=lambda at: -(rows[at][source.rank_by] or 0))[:_LISTED]
+    cells = [
+        ["-" if rows[at][one.key] is None else _FORMATS[one.unit](rows[at][one.key]) for one in columns]
+        for at in sorted(largest)
+    ]
+    left = [at for at, column in enumerate(columns) if column.unit == "text"]
+    lines = table([column.title for column in columns], cells, left) if cells else []
+    if len(rows) > _LISTED:
+        lines.append(f"  and {len(rows) - _LISTED:,} more")
+    return [*lines, *paragraph(source.note, "  ", "  ")]
 
 
 def _fit(text: str, width: int) -> str:

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..analysis.report import (
     CallRow,
-    CollectiveRow,
     FindingRow,
     Overhead,
     Report,
@@ -13,19 +12,25 @@ from ..analysis.report import (
     Stats,
     StreamReport,
     TraceRow,
+    WorkRow,
 )
-from ..analysis.status import RankStatus
-from ..text import counted, duration, printable, ranges
+from ..analysis.results import Analysis
+from ..analysis.sections import tables_of
+from ..text import counted, duration, module_name, printable, ranges
 from .device_first import device_first, is_on_device
 from .hot_lines import hot_lines_section
-from .model import compiles_table, lifetime_line, rates_table, throughput_line
+from .memory import memory_section
+from .model import kernel_classes, lifetime_line, step_time, throughput_line
 from .modules import modules_table
-from .no_findings import without_findings as without_findings
+from .no_findings import without_findings
+from .rollouts import rollout_lines
 from .state import state_section
-from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, table
+from .tables import WIDTH, bar, join_sections, notices, paragraph, percent, seconds, section_table, table
 
 _ROWS = 8
 _FEW = 5
+# Steps that are so much longer than the step time need a word on why the two differ.
+NOTABLY_LONGER = 1.05
 _IDLE = {
     "data": "the host waited for a batch",
     "host_sync": "the host had waited for the GPU, and lost its lead",
@@ -35,33 +40,51 @@ _IDLE = {
 }
 
 
-def render_text(report: Report, statuses: list[RankStatus]) -> str:
-    return join_sections(_sections(report, statuses))
+def render_text(analysis: Analysis) -> str:
+    return join_sections(_sections(analysis))
 
 
-def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]:
+def _sections(analysis: Analysis) -> Iterator[list[str]]:
+    report = analysis.report
     if trace := report.get("trace"):
         which = f", rank {trace['rank']} of {len(trace['ranks']):,} read" if len(trace["ranks"]) > 1 else ""
         yield paragraph(f"{trace['path']}: {counted(trace['steps'], 'step')}{which}")
         yield notices((*report["damage"], *report["warnings"]))
-        yield findings_section(report["findings"])
+        yield limit_lines(analysis)
+        yield findings_section(report["findings"], "total") or paragraph(without_findings(analysis))
+        yield not_checked_section(report)
         yield modules_table(trace.get("modules", []))
         yield from _traced_work(trace)
-        yield rates_table(trace)
-        yield _collectives(report["collectives"])
+        yield memory_section(analysis.memory)
+        yield from map(section_table, tables_of(report, None))
+        return
+    if analysis.dumps:
+        folder, ranks = analysis.dumps
+        yield paragraph(f"{folder}: flight recorder dumps of {counted(len(ranks), 'rank')}")
+        yield notices((*report["damage"], *report["warnings"]))
+        yield findings_section(report["findings"]) or paragraph(without_findings(analysis))
+        return
+    if analysis.snapshot:
+        yield paragraph(f"{analysis.snapshot}: a snapshot of torch's CUDA allocator")
+        yield findings_section(report["findings"]) or paragraph(without_findings(analysis))
+        yield not_checked_section(report)
+        yield memory_section(analysis.memory)
         return
     run = report["run"]
     if run:
-        yield [*_heading(run), *state_section(statuses)]
+        yield [*_heading(run), *state_section(analysis.statuses, report.get("error"))]
     yield notices((*report.get("damage", ()), *report["warnings"]))
     if not run or not report["streams"]:
+        yield findings_section(report["findings"])
         yield ["No step has been timed."]
         return
-    yield findings_section(report["findings"]) or paragraph(without_findings(report))
-    yield _not_checked(report)
+    yield limit_lines(analysis)
+    yield findings_section(report["findings"]) or paragraph(without_findings(analysis))
+    yield not_checked_section(report)
     for name, stream in sorted(report["streams"].items(), key=lambda item: -item[1]["wall_s"]):
+        split = rollout_lines(name, stream)
         stream, total = device_first(stream), "host" if is_on_device(stream) else "total"
-        yield [*_stream_heading(name, stream), *_phases(stream), *throughput_line(stream)]
+        yield [*_stream_heading(name, stream), *_phases(stream), *split, *throughput_line(stream)]
         yield _calls("callback", stream["callbacks"], stream["wall_s"], total)
         yield _calls("marker", stream["markers"], stream["wall_s"], total)
         if "other" in stream["phases"] and stream["phases"]["other"]["share"] > 0.1:
@@ -70,18 +93,29 @@ def _sections(report: Report, statuses: list[RankStatus]) -> Iterator[list[str]]
         yield _slowest_steps(stream)
         yield modules_table(stream.get("modules", []))
         yield from _traced_work(stream)
-        yield rates_table(stream)
-    yield _collectives(report.get("collectives"))
-    yield compiles_table(report.get("compiles"))
+        yield from map(section_table, tables_of(report, name))
+    yield from map(section_table, tables_of(report, None))
+    yield memory_section(analysis.memory)
     yield lifetime_line(report.get("lifetime"))
     yield _traces(report["traces"], run["folder"])
-    yield _overhead(report["overhead"], any(stream["traced_steps"] for stream in report["streams"].values()))
+    yield _overhead(report["overhead"], list(report["streams"].values()))
     if others := report["other_runs"]:
         listed = "; ".join(f"{other['number']}: {other['name']}, {other['started']}" for other in others[-5:])
         yield paragraph(f"This folder has {counted(len(others), 'other run')} (choose with --run). {listed}")
 
 
-def _not_checked(report: Report) -> list[str]:
+def limit_lines(analysis: Analysis) -> list[str]:
+    """Says what limits the longest stream on a GPU. If that is not known, "Not checked" says why."""
+    name, limit = next(iter(analysis.limits.items()), ("", None))
+    if not limit or not limit.name:
+        return []
+    text = f"{limit.headline}. {limit.evidence}"
+    return paragraph(
+        f"In {name}, {text[0].lower()}{text[1:]}" if name in analysis.report["streams"] else text
+    )
+
+
+def not_checked_section(report: Report) -> list[str]:
     lines = [line for text in report.get("not_checked", ()) for line in paragraph(text, "  - ", "    ")]
     return ["Not checked", *lines] if lines else []
 
@@ -97,10 +131,10 @@ def _heading(run: RunFacts) -> list[str]:
     return paragraph(f"Run {run['name']} ({', '.join(filter(None, facts))})")
 
 
-def findings_section(findings: list[FindingRow]) -> list[str]:
+def findings_section(findings: list[FindingRow], whole: str = "this run") -> list[str]:
     lines = ["What to fix"] if findings else []
     for number, finding in enumerate(findings, start=1):
-        at_stake = f", {duration(finding['seconds'])} at stake" if finding["seconds"] else ""
+        at_stake = f", {duration(finding['seconds'])} at stake in {whole}" if finding["seconds"] else ""
         lines.append(f"{number:3}. {finding['kind']}{at_stake}")
         lines += paragraph(finding["evidence"], "     ", "     ")
         lines += paragraph(finding["advice"], "     -> ", "        ")
@@ -109,9 +143,7 @@ def findings_section(findings: list[FindingRow]) -> list[str]:
 
 def _stream_heading(name: str, stream: StreamReport) -> list[str]:
     text = f"{name}: {counted(stream['steps'], 'step')} in {duration(stream['wall_s'])}"
-    if stream["steps"]:
-        text += f", median step {seconds(stream['step']['p50_s'])}"
-        text += " on the GPU" if is_on_device(stream) else ""
+    text += step_time(stream)
     if stream["traced_steps"]:
         text += f" ({stream['traced_steps']:,} under torch.profiler)"
     return [*paragraph(text), *paragraph(stream.get("step_definition", ""), "  ", "  ")]
@@ -130,6 +162,11 @@ def _phases(stream: StreamReport) -> list[str]:
     total, host = ("device", ["host"]) if is_on_device(stream) else ("total", [])
     header = ["phase", total, "share", "mean", "p50", "p95", "max (step)", *host, ""]
     lines = table(header, rows, left=(0, len(header) - 1))
+    means_s = sum(row["mean_s"] or 0.0 for row in stream["phases"].values())
+    if means_s > NOTABLY_LONGER * (stream.get("step_s") or means_s):
+        lines.append(
+            "  These times include start-up and traced steps. The step time and the findings do not."
+        )
     if waits := stream.get("data_wait"):
         lost, covered = duration(waits["lost_s"]), duration(waits["covered_s"])
         lines.append(f"  Data wait: {lost} on the GPU; up to {covered} was covered by queued work.")
@@ -200,35 +237,29 @@ def _traced_work(source: StreamReport) -> Iterator[list[str]]:
             text += f" Communication takes {duration(gpu['communication_s'])}; "
             text += f"{exposed} is not hidden by compute."
         if carried_over := gpu.get("carried_over_s"):
-            text += f" Kernels of {duration(carried_over)} have no launch in the trace."
+            text += f" Of the kernels' time, {duration(carried_over)} was queued before the trace began."
         yield paragraph(text, "  ", "  ")
         causes = sorted(gpu.get("idle_causes", {}).items(), key=lambda item: -item[1])
         if idle := [
             [name, duration(time), percent(time / whole), _IDLE[name]] for name, time in causes if time
         ]:
             yield table(["GPU idle", "time", "share", "because"], idle, left=(0, 3))
-    for title, rows in (("kernel", source["kernels"]), ("operator", source["operators"])):
-        cells = [
-            [r["name"], r["phase"] or "-", duration(r["self_s"]), f"{r['count']:,}"] for r in rows[:_FEW]
-        ]
-        if cells:
-            yield table([f"{title} (traced steps)", "phase", "self time", "calls"], cells, left=(0, 1))
+        if classes := [
+            [name, duration(time), percent(share), bar(share)] for name, time, share in kernel_classes(source)
+        ]:
+            yield table(["kernels by class", "time", "share", ""], classes, left=(0, 3))
+    if kernels := [
+        [row["short_name"], row["operator"] or "-", module_name(row["module"] or "-"), *_self_time(row)]
+        for row in source["kernels"][:_FEW]
+    ]:
+        header = ["kernel (traced steps)", "operator", "mostly in", "phase", "self time", "calls"]
+        yield table(header, kernels, left=(0, 1, 2, 3))
+    if operators := [[row["name"], *_self_time(row)] for row in source["operators"][:_FEW]]:
+        yield table(["operator (traced steps)", "phase", "self time", "calls"], operators, left=(0, 1))
 
 
-def _collectives(rows: list[CollectiveRow] | None) -> list[str]:
-    cells = [
-        [
-            row["name"],
-            f"{row['count']:,}",
-            duration(row["transfer_s"]),
-            duration(row["wait_s"]),
-            row["last_rank"],
-        ]
-        for row in (rows or [])[:_ROWS]
-    ]
-    return (
-        table(["collective (traced steps)", "calls", "transfer", "wait", "last rank"], cells) if cells else []
-    )
+def _self_time(row: WorkRow) -> list[str]:
+    return [row["phase"] or "-", duration(row["self_s"]), f"{row['count']:,}"]
 
 
 def _traces(traces: list[TraceRow], folder: str) -> list[str]:
@@ -249,21 +280,25 @@ def _traces(traces: list[TraceRow], folder: str) -> list[str]:
     return lines
 
 
-def _overhead(cost: Overhead, has_traced_steps: bool) -> list[str]:
+def _overhead(cost: Overhead, streams: list[StreamReport]) -> list[str]:
     text = f"The profiler cost {duration(cost['total_s'])} ({percent(cost['share'] or 0)}): "
     text += f"{duration(cost['saving_s'])} to start and save traces, "
     if cost["traced_steps_s"] is not None:
         text += f"{duration(cost['traced_steps_s'])} in slower traced steps, "
+    if cost["after_tracing_s"] is not None:
+        text += f"about {duration(cost['after_tracing_s'])} in slower launches after the first trace, "
     if cost["start_and_end_s"] is not None:
         text += f"{duration(cost['start_and_end_s'])} to start up and to finish its files, "
     if cost["sampling_s"] is not None:
         text += f"about {duration(cost['sampling_s'])} to sample stacks, "
     text += f"and about {duration(cost['timing_s'])} to time all steps."
-    if has_traced_steps and cost["traced_steps_s"] is None:
+    if any(stream["traced_steps"] for stream in streams) and cost["traced_steps_s"] is None:
         text += " What tracing added to its steps could not be told from their own time, and is not counted."
     if slower := cost["slower_after_cycle"]:
+        text += f" Steps stayed {slower:.0%} slower after the first cycle."
+    if (slower and any(map(is_on_device, streams))) or cost["after_tracing_s"] is not None:
         text += (
-            f" Steps stayed {slower:.0%} slower after the first cycle. On a GPU that can be CUPTI staying "
-            "attached: try TEARDOWN_CUPTI=1 (not with CUDA graphs), or trace fewer ranks."
+            " On a GPU, CUPTI stays attached after a trace and slows each launch. Trace later or with "
+            "auto_schedule(), or try TEARDOWN_CUPTI=1 (not with CUDA graphs)."
         )
     return paragraph(text)

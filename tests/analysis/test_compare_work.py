@@ -1,9 +1,13 @@
 """Runs whose steps differ in their work, and what else two reports differ in."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 from composer_loopprof import Profiler, compare, load
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 
 @pytest.fixture
@@ -57,3 +61,61 @@ def test_the_modules_that_changed(run):
     (row,) = comparison.to_dict()["streams"]["train"]["modules"]
     assert (row["name"], row["a_s"], row["b_s"]) == ("<b>head", 15, 65)
     assert "<b>head" in str(comparison) and "&lt;b&gt;head" in comparison.to_html()
+
+
+def modules_listed(*sides):
+    """Each side has the seconds of the MLP in each of its blocks."""
+    summaries = load("a"), load("b")
+    for summary, mlps in zip(summaries, sides, strict=True):
+        rows = [("", "Net", sum(mlps) + 50), ("blocks", "ModuleList", sum(mlps) + 40), ("head", "Linear", 10)]
+        for at, seconds in enumerate(mlps):
+            rows += [(f"blocks.{at}", "Block", seconds + 10), (f"blocks.{at}.mlp", "MLP", seconds)]
+        summary.to_dict()["streams"]["train"]["modules"] = [
+            {"name": name, "type": kind, "forward_s": seconds, "backward_s": 0, "flops": None}
+            for name, kind, seconds in rows
+        ]
+    return [
+        (row["name"], row["change_s"]) for row in compare(*summaries).to_dict()["streams"]["train"]["modules"]
+    ]
+
+
+def test_like_layers_are_one_row_and_their_parents_none(run):
+    run("a", 8, 100), run("b", 8, 150)
+    assert modules_listed([10] * 4, [22] * 4) == [("blocks.*.mlp", 48)]
+    assert modules_listed([10] * 4, [10, 10, 60, 10]) == [("blocks.2.mlp", 50)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "runs"),
+    [
+        ("", (2, 3)),
+        ("--run-a 1", (1, 3)),
+        ("--run-b 2", (1, 2)),
+        ("--run-a 3 --run-b 1", (3, 1)),
+        ("run --run-a 1", (1, 3)),
+    ],
+)
+def test_runs_are_chosen_by_number(run, loopprof, flags, runs):
+    for number in (1, 2, 3):
+        run("run", 8, 100 * number)
+    status, out, _ = loopprof("compare", "run", *flags.split())
+    assert status == 0 and f"{100 * runs[0]} s -> {100 * runs[1]} s a step" in out
+
+
+def test_a_choice_that_cannot_be_made_says_why(run, loopprof):
+    run("run", 8, 100), run("run", 8, 100)
+    for flag, cause in (
+        ("--run-a=2", "both run 2"),
+        ("--run-b=1", "choose A with --run-a"),
+        ("--run-a=0", "has no run 0"),
+        ("--run-b=9", "has no run 9"),
+    ):
+        status, _, err = loopprof("compare", "run", flag)
+        assert status == 2 and cause in err
+
+
+def test_an_empty_newest_record_fails_the_gate(run, loopprof):
+    run("run", 8, 100), run("run", 8, 100)
+    Path("run/loopprof/rank00000-newest.record").touch()
+    status, out, err = loopprof("compare", "run", "--fail-above", 50)
+    assert status == 1 and "Failed: B is damaged" in out and "rank00000-newest.record" in err

@@ -3,18 +3,11 @@
 import pytest
 
 from benchmarks.simulated import CALLBACKS, write_run
-from composer_loopprof.analysis.findings import cpu
 from composer_loopprof.store.schema import Event
 
 from .support import add, add_counters, named
 
-LEAST_LOST_S = cpu.LEAST_LOST_S
 TWO_WORKERS = {"num_workers": 2, "persistent_workers": True}
-
-
-@pytest.fixture(autouse=True)
-def on_this_machine(monkeypatch):
-    monkeypatch.setattr(cpu, "LEAST_LOST_S", LEAST_LOST_S)
 
 
 def report_with(loop, threads=(0, 0), workers=(0, 0), busy=0, throttled=0, limits=None, **options):
@@ -31,7 +24,7 @@ def report_with(loop, threads=(0, 0), workers=(0, 0), busy=0, throttled=0, limit
     ("subject", "words", "readings"),
     [
         ("threads", "64 threads", {"loop": (20, 40), "threads": (350, 900), "limits": {"threads": 64}}),
-        ("quota", "quota of 1 CPUs", {"loop": (50, 0), "throttled": 200, "limits": {"quota": 1.0}}),
+        ("quota", "quota of 1 CPU.", {"loop": (50, 0), "throttled": 200, "limits": {"quota": 1.0}}),
         ("affinity", "1 of the node's 4", {"loop": (50, 50), "workers": (50, 40), "limits": {"cores": 1}}),
         ("other processes", "take 94% of the 4 cores", {"loop": (25, 75), "busy": 400}),
         ("workers", "ask for 11.8 cores", {"loop": (30, 70), "workers": (370, 810), "loader": TWO_WORKERS}),
@@ -75,7 +68,7 @@ def test_the_loader_is_the_next_bottleneck():
     options = {"plant": add(CALLBACKS[0], 0.05), "loader": TWO_WORKERS}
     (finding,) = report_with((100, 0), workers=(160, 0), **options)["findings"]
     assert finding["expected_step_s"] == pytest.approx(0.08, rel=0.03)
-    assert "the loader then sets the pace" in finding["advice"]
+    assert "After that, the loader sets the pace" in finding["advice"]
 
 
 @pytest.mark.parametrize(

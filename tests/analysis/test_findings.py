@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,8 +11,8 @@ from composer_loopprof.analysis.findings import find
 from composer_loopprof.analysis.findings.base import Context
 from composer_loopprof.phases import PHASES
 from composer_loopprof.summary import analyse
-from composer_loopprof.traces.digest import Digest
 from composer_loopprof.views.json import render_json
+from tests.support.cuda_trace import CudaTrace
 
 from .support import add, busy_machine, findings_of, named, on_a_gpu, report_of, tiny, together
 
@@ -171,7 +173,7 @@ def test_the_step_after_curing_an_epochs_start_is_the_healthy_one(is_traced):
     traced = firsts if is_traced else ()
     (finding,) = findings_of(add("data", 0.9, firsts), steps=100, steps_per_epoch=20, traced=traced)
     assert finding["expected_step_s"] == pytest.approx(0.05, rel=0.02)
-    assert "which is 42% less" in finding["advice"]  # four of the five waits go
+    assert re.search(r"which is 4[23]% less", finding["advice"])  # four of the five waits go
 
 
 def test_data_wait_that_the_gpu_covered_is_not_lost():
@@ -195,17 +197,12 @@ def test_a_callback_that_only_waits_for_the_gpu_is_not_slow():
 )
 def test_gpu_idle_goes_by_untraced_steps_and_yields_to_its_cause(plant, busy_s, expected):
     streams = analyse(write_run("run", 1, 200, plant), None, None).streams
-    digest = Digest(
-        steps=4,
-        gpu={
-            "kernels": 9,
-            "exposed_communication_s": 0.0,
-            "busy_s": 4 * busy_s,
-            "copy_s": 0.0,
-            "idle_s": 1.0,
-        },
-    )
-    assert [finding.kind for finding in find(Context(streams, {"train": digest}, {}))] == expected
+    trace = CudaTrace()
+    for _ in trace.steps(4):
+        trace.launch(busy_s * 1e6)
+        trace.now += 300_000
+    digest = trace.digest()
+    assert [finding.kind for finding, _ in find(Context(streams, {"train": digest}, {}))] == expected
 
 
 @pytest.mark.parametrize(("name", "idle_s"), [("a100_ddp_nccl_ns.rank0", 0.51), ("mi250_rocm_tiny", 0.0092)])

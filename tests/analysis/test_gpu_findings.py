@@ -11,7 +11,7 @@ from pytest import approx
 from benchmarks.simulated import write_run
 from composer_loopprof import load
 from composer_loopprof.store import frames
-from composer_loopprof.store.notes import CycleNote
+from composer_loopprof.store.schema import CycleNote
 from tests.support.cuda_trace import CudaTrace
 
 from .support import add, on_a_gpu
@@ -118,9 +118,53 @@ def test_the_advice_on_copies_rests_on_the_loader(memory, pins, advice):
     assert "50.0 MB a step at 5.0 GB/s" in found["evidence"] and advice in found["advice"]
 
 
+@pytest.mark.parametrize(
+    ("call", "pins", "kind", "advice"),
+    [
+        ("hipMemcpyWithStream", False, "pageable", "Set pin_memory=True"),
+        ("hipMemcpyWithStream", None, "blocking", "Set pin_memory=True"),
+        ("hipMemcpyWithStream", True, "blocking", "pinned already"),
+        ("hipMemcpyAsync", True, "pageable", "these tensors are not pinned"),
+    ],
+)
+def test_rocm_does_not_name_pageable_memory(call, pins, kind, advice):
+    def step(trace, rank):
+        trace.rocm_copy(10_000, call)
+        trace.launch(39_500)
+        trace.synchronize()
+
+    [found] = findings_with(step, loader={"pin_memory": pins})
+    assert f"{kind} copies" in found["evidence"] and advice in found["advice"]
+
+
+def test_a_trace_whose_gpu_records_stop_early_shows_no_idle_gpu():
+    trace = CudaTrace()
+    for number in trace.steps(5):
+        if number < 2:
+            trace.launch(20_000)
+            trace.synchronize()
+        else:
+            trace.work(20_000, "aten::mm")
+    report = load(trace.write()).to_dict()
+    assert report["findings"] == []
+    assert "records stop before the host's" in report["warnings"][0]
+
+
+def test_work_on_the_cpu_after_the_last_launch_is_no_cut():
+    trace = CudaTrace()
+    for _ in trace.steps(1):
+        trace.work(100, "aten::bmm")
+        for operator in ("aten::bmm", "aten::mul_"):
+            trace.launch(20_000, operator=operator)
+        trace.work(100, "aten::mul_")
+        trace.work(100, "aten::bmm")
+    assert trace.digest().lost_kernels == 0
+
+
 def test_a_pinned_copy_that_blocks_nothing_is_no_finding():
     def step(trace, rank):
-        trace.copy(10_000, 50 * 10**6, "Pinned", waits=False)
+        trace.copy(5_000, 50 * 10**6, "Pinned", waits=False)
+        trace.rocm_copy(5_000, "hipMemcpyAsync", waits=False)
         trace.launch(39_500)
 
     assert findings_with(step) == []

@@ -37,8 +37,8 @@ def whole_s(gpu):
     ("name", "kernels", "kernel_ms", "kinds"),
     [
         ("tracelens/h100_bert_small", 60, 0.31, {"gpu_idle"}),
-        ("tracelens/h100_timesformer", 446, 154.86, {"gpu_idle"}),
-        ("tracelens/h100_qwen", 1465, 45.43, set()),
+        ("tracelens/h100_timesformer", 446, 154.86, {"gpu_idle", "unfused_attention"}),
+        ("tracelens/h100_qwen", 1465, 45.43, {"unfused_operators"}),
         ("tracelens/mi300_resnet_act_checkpoint", 2995, 97.26, {"exposed_communication"}),
         ("tracelens/compile_triton", 12, 12.55, set()),
         ("tracelens/vllm_graph", 425, 10.67, set()),
@@ -94,7 +94,8 @@ def test_launch_bound(story):
 def test_preprocessing_on_the_host_is_not_launch_bound(story):
     _, gpu, found = story("tracelens/h100_timesformer")
     assert gpu["idle_causes"]["host_code"] == approx(0.217, rel=0.01) and gpu["idle_causes"]["launch"] < 0.002
-    assert found["gpu_idle"]["where"]["function"] == "preprocess"
+    assert found["gpu_idle"]["where"]["function"] == "run_on_input"
+    assert "transformers/" in found["gpu_idle"]["evidence"]
     assert "torch.compile" not in found["gpu_idle"]["advice"]
 
 

@@ -14,7 +14,8 @@ def test_each_finding_predicts_the_step_with_it_alone_fixed():
     assert data["expected_step_s"] == approx(0.069, rel=0.02)
     assert callback["expected_step_s"] == approx(0.080, rel=0.02)
     assert re.search(
-        r"Once fixed, expect a mean step of (79|80)\.\d ms, which is 20% less\.$", callback["advice"]
+        r"expect a mean step of (79|80)\.\d ms, which is 20% less than the present (99\.\d|100) ms\.$",
+        callback["advice"],
     )
 
 

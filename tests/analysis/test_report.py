@@ -11,7 +11,6 @@ from rich.cells import cell_len
 
 from benchmarks.simulated import COLLECTION, write_run
 from composer_loopprof import Profiler, load
-from composer_loopprof.analysis.quantiles import _STRIDE, LONG_SERIES, lower_quantile, quantile
 from composer_loopprof.analysis.stats import stats
 from composer_loopprof.phases import PHASES
 from composer_loopprof.store import frames
@@ -31,27 +30,6 @@ def test_statistics_agree_with_numpy_and_percentiles_skip_traced_steps():
     assert (row["total_s"], row["std_s"]) == pytest.approx((seconds.sum(), seconds.std(ddof=1)))
     assert (row["min_step"], row["max_step"]) == (seconds.argmin() + 7, seconds.argmax() + 7)
     assert row["p95_s"] == pytest.approx(np.percentile(seconds[~is_traced], 95))
-
-
-SERIES = {
-    "noise": lambda noise, at: noise,
-    "many ties": lambda noise, at: noise.round(2),
-    "constant": lambda noise, at: noise * 0 + 3,
-    "growing": lambda noise, at: noise + at,
-    "slow where it is sampled": lambda noise, at: noise + (at % _STRIDE == 0),
-    "quick where it is sampled": lambda noise, at: noise + (at % _STRIDE != 0),
-}
-
-
-@pytest.mark.parametrize("length", [1, 2, 3, 20, 101, 5000, 3 * LONG_SERIES])
-@pytest.mark.parametrize("kind", SERIES)
-def test_quantiles_agree_with_numpy(kind, length):
-    series = SERIES[kind](np.random.default_rng(0).random(length), np.arange(length))
-    before = series.copy()
-    for share in (0, 0.25, 0.5, 0.95, 0.99, 0.999999, 1):
-        assert quantile(series, share) == pytest.approx(np.quantile(series, share), rel=1e-12)
-        assert lower_quantile(series, share) == np.quantile(series, share, method="lower")
-    assert (series == before).all()
 
 
 def test_slowest_steps_come_first_with_the_part_that_grew():

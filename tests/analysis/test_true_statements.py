@@ -1,6 +1,5 @@
 """Counts, seconds and sentences of the report say what happened, and no more."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -55,9 +54,9 @@ def test_no_more_is_at_stake_than_was_measured():
 @pytest.mark.parametrize(
     ("plant", "options", "words"),
     [
-        (add("data", 0.02), {}, "each step waits 21 ms"),
-        (add("data", 0.2, slice(0, None, 4)), {}, "waits 201 ms for the batch in 49 of 197 steps"),
-        (add("Callback0", 0.2, slice(0, None, 4)), {}, "takes 200 ms in 49 of 197 steps"),
+        (add("data", 0.02), {}, "the loop waits 21 ms a step"),
+        (add("data", 0.2, slice(0, None, 4)), {}, "waits 201 ms for the batch in 49 of 197 usual steps"),
+        (add("Callback0", 0.2, slice(0, None, 4)), {}, "takes 200 ms in 49 of 197 usual steps"),
         (
             add("data", 0.5, slice(20, None, 20)),
             {"steps_per_epoch": 20},
@@ -128,12 +127,12 @@ def test_findings_never_claim_a_second_twice(tmp_path_factory, seed):
     report = load(folder).to_dict()
     stream, found = report["streams"]["train"], report["findings"]
     assert sum(finding["seconds"] for finding in found) <= stream["wall_s"] * 1.0001
-    shares = [int(re.search(r"(\d+)% of the run", finding["evidence"])[1]) for finding in found]
-    assert sum(shares) <= 100 + len(shares) / 2
+    for finding in found:  # one percentage gives its size
+        assert ("% of the run" in finding["evidence"]) != ("% less than" in finding["advice"])
     measured = {row["name"]: row["total_s"] for row in stream["callbacks"]}
     measured.update({name: row["total_s"] for name, row in stream["phases"].items()})
     for subject, seconds in measured.items():
-        unmerged = [f for f in found if f["kind"] != "straggler" and "includes" not in f["evidence"]]
+        unmerged = [f for f in found if f["kind"] != "straggler" and "The same" not in f["evidence"]]
         assert sum(f["seconds"] for f in unmerged if f["subject"] == subject) <= seconds * 1.0001
 
 
@@ -172,6 +171,6 @@ def test_ranks_without_a_record_are_named():
 
 def test_a_damaged_record_gives_no_all_clear():
     write_run("run", 1, 100)
-    assert "It was checked for" in str(load("run"))
+    assert "The run was checked for" in str(load("run"))
     Path("run", RECORDS, "rank00001-simulated.record").write_bytes(b"not a record" * 9)
-    assert "It was checked for" not in str(load("run")) and "was not checked" in str(load("run"))
+    assert "The run was checked for" not in str(load("run")) and "was not checked" in str(load("run"))

@@ -68,7 +68,8 @@ def _run(folder, path, arguments, settings):
     if settings is not None:
         Path("nothing").touch()
         overrides = [f"profiler.{setting}" for setting in ("folder=run", *settings)]
-        os.environ[script.VARIABLE] = json.dumps([os.getpid(), False, f"{folder}/nothing", None, overrides])
+        launch = [os.getpid(), False, f"{folder}/nothing", None, overrides, folder, "run", str(os.getpid())]
+        os.environ[script.VARIABLE] = json.dumps(launch)
         watcher = script.watch()
     try:
         runpy.run_path(path, run_name="__main__")

@@ -7,6 +7,8 @@ import pytest
 
 from composer_loopprof import compare, load
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 SCRIPT = """import time
 import torch
 from torch.utils.data import DataLoader

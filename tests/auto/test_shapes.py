@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from composer_loopprof import load
+from composer_loopprof.summary import analyse
 
 from ..hosts.jobs import HAS_TORCHSCRIPT
 from ..support import traces
@@ -39,9 +40,9 @@ SHAPES = {
     "wrapped_optimizer": {"train": training(optimizer=4800 + 11 * 1000, other=1000)},
     "wrapped_optimizer hooked": {"train": training(optimizer=4800 + 12 * 1000)},
     "teacher": {"train": training(data=0, forward=4800)},
-    # A method is found in its first call, of which only the layers count as forward.
+    # A method's forward pass lasts from its first layer until it returns.
     "method": {
-        "train": training(24, forward=23 * 400, other=400),
+        "train": training(24, forward=24 * 400),
         "eval": evaluation(30, data=0, forward=12000),
     },
     "scripted_afterwards": {"train": training(forward=0, backward=0)},
@@ -75,11 +76,11 @@ def test_steps_and_phases_are_found_and_nothing_changes(server, shape):
 
 
 def test_the_report_says_what_a_step_is_and_has_traces_and_throughput(server):
-    out = server.run(SCRIPTS / "epochs.py", settings=["schedule={warmup: 1, active: 2}"]).out
+    table = server.run(SCRIPTS / "epochs.py", settings=["schedule={warmup: 1, active: 2}"]).err
     summary = load("run")
     train = summary.to_dict()["streams"]["train"]
     assert train["step_definition"] == "A step ends with an update of Descent."
-    assert train["step_definition"] in out and train["step_definition"] in str(summary)
+    assert train["step_definition"] in table and train["step_definition"] in str(summary)
     assert train["step"]["p50_s"] == pytest.approx(1500, rel=0.01)
     assert train["loader"]["batch_size"] == 2 and {"loss", "checkpoint"} <= set(train["phases"])
     assert train["throughput"]["samples_per_s"] == pytest.approx(2 / 1500, rel=0.01)
@@ -96,6 +97,14 @@ def test_with_several_optimizers_even_the_first_step_is_whole(server, shape, upd
     train = streams()["train"]
     assert train["step_definition"] == f"A step ends with an update of {update}."
     assert (train["step"]["min_s"], train["step"]["max_s"]) == pytest.approx((step_s, step_s), rel=0.02)
+
+
+def test_a_batch_that_is_read_ahead_counts_for_the_step_that_uses_it(server):
+    server.run(SCRIPTS / "prefetcher.py", settings=TIMED_ONLY)
+    samples = {
+        one.name: list(one.quantity("samples")[one.is_step]) for one in analyse("run", None, 0).streams
+    }
+    assert samples == {"train": [2] * 12, "eval": [2] * 6}
 
 
 def test_a_scripts_own_torch_profiler_sees_what_it_would(server):
@@ -119,7 +128,7 @@ LOOKS_FIRST = """if True:
     [
         (
             "from composer_loopprof import Profiler\n"
-            "for x in Profiler(folder='own', trace_streams=[]).iterate(loader(3)):\n"
+            "for x in Profiler(folder='own', trace_streams=[], quiet=True).iterate(loader(3)):\n"
             "    update(optimizer, model(x).sum())",
             "own",
         ),

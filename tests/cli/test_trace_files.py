@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.simulated import write_run
-from composer_loopprof import JSONTraceHandler, Profiler
+from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule
 from composer_loopprof.store import frames
 from composer_loopprof.store.schema import Chunk
 from tests.support.core import short_run
@@ -25,7 +25,7 @@ def assert_refused(result, reason):
 
 
 def test_the_files_of_json_trace_handler_are_read(loopprof):
-    short_run(Profiler(trace_handlers=JSONTraceHandler(folder="json")))
+    short_run(Profiler(cyclic_schedule(), trace_handlers=JSONTraceHandler(folder="json")))
     [path] = Path("json").glob("ep*.json")
     trace = json.loads(loopprof("report", path, "--format=json")[1])["trace"]
     assert trace["steps"] == 4 and "aten::exp" in str(trace["operators"])
@@ -61,8 +61,9 @@ def test_a_trace_past_the_limit(loopprof, command):
 @both_commands
 def test_the_limit_counts_unpacked_bytes(loopprof, command, monkeypatch):
     monkeypatch.setattr("composer_loopprof.traces.trace_file.MAX_JSON_BYTES", 10**6)
-    Path("fits.gz").write_bytes(gzip.compress(b"[]".ljust(10**6)))
-    Path("bomb.gz").write_bytes(gzip.compress(b"[]".ljust(10**6 + 1)))
+    content = json.dumps(_valid_trace()).encode()
+    Path("fits.gz").write_bytes(gzip.compress(content.ljust(10**6)))
+    Path("bomb.gz").write_bytes(gzip.compress(content.ljust(10**6 + 1)))
     assert loopprof(command, "fits.gz")[0] == 0
     assert_refused(loopprof(command, "bomb.gz"), "limit of 1 MB")
 

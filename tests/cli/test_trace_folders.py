@@ -77,6 +77,18 @@ def test_a_second_run_into_the_same_folder_is_matched_with_itself():
     assert (row["count"], row["transfer_s"], row["wait_s"]) == (4, approx(0.014), 0)
 
 
+@pytest.mark.parametrize("other", [{"world_size": 8}, {"card": "Tesla T4"}, {"name": "bert.7"}])
+def test_the_traces_of_another_job_are_not_added(other):
+    for name in ("resnet.1", "resnet.2"):
+        trace_of(0).write(f"logs/{name}.pt.trace.json")
+    trace = trace_of(0, world_size=other.get("world_size", 3))
+    trace.header["deviceProperties"][0]["name"] = other.get("card", "NVIDIA A100-SXM4-80GB")
+    trace.write(f"logs/{other.get('name', 'resnet.7')}.pt.trace.json")
+    report = load("logs").to_dict()
+    assert report["trace"]["steps"] == 4 and len(report["traces"]) == 2
+    assert "traces of 2 jobs" in report["warnings"][0] and ".7.pt.trace.json" in report["warnings"][0]
+
+
 def test_workers_without_a_rank_are_not_added_up():
     for name in ("host_1.100", "host_1.200", "host_2.100"):
         trace_of(None).write(f"logs/{name}.pt.trace.json")
@@ -115,7 +127,8 @@ def test_the_tab_opens_each_trace_and_sees_new_ones(folder):
     page = logs.page("job", None, 2)
     data = json.loads(gzip.decompress(page.content))
     assert [cycle["rank"] for cycle in data["cycles"]] == [2, 2, 0, 0, 1, 1]
-    assert data["findings"][0]["rank"] == data["collectives"][0]["last_rank"] == 1
+    [collectives] = [table for table in data["streams"][0]["tables"] if table["title"] == "Collectives"]
+    assert data["findings"][0]["rank"] == collectives["rows"][0]["last_rank"] == 1
     assert "timeline" in json.loads(gzip.decompress(page.drawing(data["cycles"][0]["id"])))
     trace_of(0, 20).write(folder / "new.pt.trace.json")
     assert logs.page("job", None, 2).version != page.version

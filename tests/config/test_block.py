@@ -1,6 +1,7 @@
 """The `profiler:` block. Whole jobs are in under_composer/test_train.py."""
 
 import sys
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from composer_loopprof import Profiler, ProfilerAction, cyclic_schedule
+from composer_loopprof import JSONTraceHandler, Profiler, ProfilerAction, cyclic_schedule
 
 JOB = """\
 variables:
@@ -64,15 +65,18 @@ def test_empty_braces_are_the_defaults():
         ("sys_prof_dsk: true", "sys_prof_dsk: unknown key; did you mean `sys_prof_disk`?"),
         ("schedule: {warm_up: 1}", "schedule.warm_up: unknown key; did you mean `warmup`?"),
         ("json_trace_handler: {foldr: a}", "json_trace_handler.foldr: unknown key; did you mean `folder`?"),
-        ("schedule:\n    repeat: 2,", "schedule.repeat: expected an integer, not '2,'; remove the `,`"),
-        ("schedule: {active: '2'}", "schedule.active: expected an integer, not '2'; remove the quotes"),
-        ("schedule: {active: true}", "schedule.active: expected an integer, not True"),
+        ("schedule:\n    repeat: 2,", "schedule.repeat: must be an integer of at least 0, not '2,'"),
+        ("schedule: {active: '2'}", "schedule.active: must be an integer of at least 1, not '2'"),
+        ("schedule: {active: true}", "schedule.active: must be an integer of at least 1, not True"),
         ("schedule: {active: 0}", "schedule.active: must be an integer of at least 1, not 0"),
         ("sys_prof_cpu: [no]", "sys_prof_cpu: expected true or false, not [False]"),
         ("schedule: 4", "schedule: expected `auto` or indented `key: value` lines, not 4"),
-        ("sys_prof_cpu: 'false'", "sys_prof_cpu: expected true or false, not 'false'; remove the quotes"),
-        ("torch_prof: None", "torch_prof: expected true or false or null, not 'None'; write null for none"),
-        ("folder: 2024", "folder: expected text, not 2024; put quotes around it"),
+        ("sys_prof_cpu: 'false'", "sys_prof_cpu: expected true or false, not 'false'"),
+        ("quiet: false,", "quiet: expected true or false, not 'false,'"),
+        ("json_trace_handler: {overwrite: 1}", "json_trace_handler.overwrite: expected true or false"),
+        ("json_trace_handler: {folder: }", "json_trace_handler.folder: has no value"),
+        ("torch_prof: None", "torch_prof: expected true or false, not 'None'"),
+        ("folder: 2024", "folder: must be text, not 2024"),
         ("folder: {run_name}", "folder: must be text, not {'run_name': None}"),
         ("folder: '{runname}'", "folder: cannot use {runname}; did you mean `run_name`?"),
         ("ranks: [0, a]", "ranks: must be a list of rank numbers, not [0, 'a']"),
@@ -94,19 +98,25 @@ def test_a_mistake_is_named_by_its_whole_path(block, message):
     ("content", "message"),
     [
         ("Profile: {}\n", "there is no `profiler` key; is `Profile` meant to be `profiler`?"),
-        ("schedule: {}\n", "there is no `profiler` key; indent the settings under a `profiler:` line"),
+        ("schedule: {}\n", "there is no `profiler` key; the settings go indented under one"),
         ("seed: 1\nmodel: a\nscheduler: b\n", "there is no `profiler` key"),
-        ("", "there is no `profiler` key; it is empty"),
+        ("", "there is no `profiler` key"),
         (
             "profiler:\nschedule: {}\n",
             "schedule: is outside the empty `profiler:` block above it; indent it",
         ),
+        ("profiler:\nfolder: a\n", "folder: is outside the empty `profiler:` block"),
         ("profiler: off\n", "profiler: expected indented `key: value` lines, not False"),
         ("- profiler\n", "expected `key: value` lines at the top level"),
         ("profiler\n", "expected `key: value` lines at the top level"),
         ("profiler:\n\tfolder: a\n", "found character '\\t' that cannot start any token"),
-        ("profiler:\n\xa0\xa0folder: a\n", "no-break spaces"),
-        ("profiler:\n  folder:\xa0a\n", "no-break spaces"),
+        ("profiler:\n\xa0\xa0folder: a\n", "line 2: found a pasted character (no-break space)"),
+        (
+            "profiler:\n\xa0\xa0folder: a\n".encode("utf-16"),
+            "line 2: found a pasted character (no-break space)",
+        ),
+        ("profiler:\n  folder:\xa0a\n", "line 2: found a pasted character (no-break space)"),
+        ("profiler:\n\u3000quiet: true\n", "line 2: found a pasted character (ideographic space)"),
         ("```yaml\nprofiler:\n```\n", "line 1: while scanning for the next token, found character '`'"),
         ("profiler:\n---\nprofiler:\n", "line 2: expected a single document in the stream"),
         (
@@ -122,6 +132,21 @@ def test_a_malformed_file_is_refused_with_the_cause(content, message):
 @pytest.mark.parametrize("value", ["2.5", "{factor: 2.5}"])
 def test_trace_on_slowdown_is_a_factor_or_a_block(value):
     assert read(f"profiler:\n  trace_on_slowdown: {value}")._settings.slowdown.factor == 2.5
+
+
+def test_unusual_spaces_in_text_and_comments_are_kept():
+    profiler = read("profiler:  #\xa0pasted\n  folder: a\xa0b\nnote: '\xa0'")
+    assert profiler._settings.folder == "a\xa0b"
+
+
+@pytest.mark.parametrize("value", ["", "true", "2", "-1.5", "a,", "[1]", "{a: 1}"])
+def test_any_value_of_any_key_is_read_or_refused_by_that_key(value):
+    blocks = {"": Profiler, "json_trace_handler.": JSONTraceHandler, "schedule.": cyclic_schedule}
+    for key in [prefix + name for prefix, target in blocks.items() for name in signature(target).parameters]:
+        try:
+            assert read("profiler: {}", f"profiler.{key}={value}")
+        except ValueError as error:
+            assert str(error).startswith(f"job.yaml: profiler.{key}")
 
 
 def test_other_causes_are_named():
@@ -217,7 +242,7 @@ def test_from_config_takes_python_values(schedule):
     ("mapping", "message"),
     [
         ({"torch_prof_gzip": True}, "^profiler.torch_prof_gzip: unknown key; did you mean `torch_prof_use_"),
-        ({"model": "a", "seed": 1, "scheduler": {}}, "^there is no `profiler` key$"),
+        ({"model": "a", "seed": 1, "scheduler": {}}, "^profiler.model: unknown key"),
         ("job.yaml", "^expected a mapping"),
     ],
 )

@@ -6,6 +6,7 @@ Each has a process of its own, because CUPTI, NCCL and a failed capture all leav
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -94,7 +95,7 @@ def captures_graphs():
 
 def compiled(mode="default", schedule=None):
     model, optimizer = model_and_optimizer()
-    train(Profiler(schedule, folder="run"), torch.compile(model, mode=mode), optimizer)
+    train(Profiler(schedule or cyclic_schedule(), folder="run"), torch.compile(model, mode=mode), optimizer)
 
 
 def compiled_with_graphs():
@@ -102,7 +103,8 @@ def compiled_with_graphs():
 
 
 def compiled_with_graphs_and_a_budget():
-    compiled("reduce-overhead", auto_schedule())
+    """The budget is large enough for a trace even where the host sets the pace."""
+    compiled("reduce-overhead", auto_schedule(0.5))
 
 
 def scaled_and_checkpointed():
@@ -190,6 +192,51 @@ def out_of_memory():
             torch.empty(10**13, dtype=torch.uint8, device=CUDA)
 
     train(profiler_of(), *model_and_optimizer(), before_step=before_step)
+
+
+def runs_out(before_step=lambda number: None, rows=ROWS, keeps=False):
+    """Trains in 2 GB of the card."""
+    model, optimizer = model_and_optimizer()
+    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.get_device_properties(CUDA).total_memory)
+    kept, profiler = [], Profiler(folder="run")
+    if keeps:
+        model.register_forward_hook(lambda module, inputs, output: kept.append(output.detach().repeat(8, 1)))
+    with profiler.attach(model, optimizer=optimizer), profiler:
+        for number, batch in enumerate(profiler.iterate([torch.randn(rows, WIDTH)] * STEPS)):
+            before_step(number)
+            update(model, optimizer, batch.to(CUDA))
+
+
+def too_large():
+    runs_out(rows=50 * ROWS)
+
+
+def growing():
+    runs_out(keeps=True)
+
+
+def fragmented():
+    def block(mebibytes):
+        return torch.empty(mebibytes * 2**20, dtype=torch.uint8, device=CUDA)
+
+    segments = [block(128) for _ in range(12)]
+    del segments
+    halves = [block(64) for _ in range(24)][::2]
+    runs_out(lambda number: number == 3 and halves.append(block(500)))
+
+
+def with_its_own_history():
+    seen = []
+    torch.cuda.memory._record_memory_history(stacks="python")
+    torch._C._cuda_attach_out_of_memory_observer(lambda *_: seen.append(torch.cuda.memory._snapshot()))
+
+    def fail_and_go_on(number):
+        with suppress(torch.OutOfMemoryError):
+            torch.empty(10**10 * (number == 5), dtype=torch.uint8, device=CUDA)
+
+    runs_out(fail_and_go_on)
+    assert len(seen) == 1 and seen[0]["device_traces"][0][-1]["action"] == "oom"
+    assert torch._C._cuda_isHistoryEnabled()
 
 
 def preempted():

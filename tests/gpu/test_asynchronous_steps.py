@@ -8,9 +8,12 @@ import pytest
 from pytest import approx
 
 from composer_loopprof import auto_schedule, load
+from composer_loopprof.text import duration
 from composer_loopprof.views.html.data import page_data
 
 from .steps import MS, Loop, first_row, kinds, ms
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 
 def waits_in_the_optimizer(loop, backward_ms=60):
@@ -27,7 +30,7 @@ def waits_in_the_optimizer(loop, backward_ms=60):
 
 def test_every_view_ranks_by_device_time_and_json_keys_stay_the_hosts(gpu, capsys):
     train = waits_in_the_optimizer(Loop(gpu))["streams"]["train"]
-    closing, summary = capsys.readouterr().out, load("run")
+    closing, summary = capsys.readouterr().err, load("run")
 
     phases = train["phases"]
     assert phases["optimizer"]["share"] > 0.8 and phases["optimizer"]["total_s"] == approx(7.9, rel=0.05)
@@ -176,7 +179,11 @@ def test_steps_are_as_long_as_on_the_gpu_when_the_host_runs_ahead(gpu):
     assert (train["step"]["p50_s"], train["step"]["device"]["p50_s"]) == (ms(1), ms(50))
     slowest = train["slowest_steps"][0]
     assert (slowest["step"], slowest["device_s"], slowest["cause"]) == (33, ms(120), "forward")
-    assert "median step 50 ms on the GPU" in text and first_row(text, ["slowest", "step"])[0] == "33"
+    assert train["step_s"] == approx(0.05, rel=0.05)
+    assert (
+        f"step time {duration(train['step_s'])} on the GPU" in text
+        and first_row(text, ["slowest", "step"])[0] == "33"
+    )
     assert kinds(report) == []
 
 

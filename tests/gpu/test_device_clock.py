@@ -30,7 +30,7 @@ def real_gpu():
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def gpu(request, monkeypatch):
+def gpu(request, monkeypatch, card_to_itself):
     return SimulatedGpu(monkeypatch) if request.param == "simulated" else real_gpu()
 
 
@@ -105,6 +105,13 @@ def test_steps_that_stay_slower_after_a_cycle_are_reported(clock, loopprof):
             with step(recording, stream, number):
                 clock.advance(100 if number < 20 else 115)
     assert load("run").to_dict()["overhead"]["slower_after_cycle"] == approx(0.15, abs=0.01)
+    text = " ".join(loopprof("report", "run")[1].split())
+    assert "stayed 15% slower" in text and "CUPTI" not in text
+
+
+def test_on_a_gpu_cupti_is_named_as_the_cause_of_that(monkeypatch, loopprof):
+    gpu, seconds = SimulatedGpu(monkeypatch), iter([0.1] * 20 + [0.115] * 40)
+    train(gpu, 60, Profiler(cyclic_schedule(skip_first=20)), forward=lambda: gpu.sleep(next(seconds)))
     assert "TEARDOWN_CUPTI" in loopprof("report", "run")[1]
 
 

@@ -3,9 +3,12 @@
 import pytest
 from pytest import approx
 
+from composer_loopprof import Profiler
 from composer_loopprof.record.collectors.system import SystemCounters
 
 from .steps import Loop, kinds
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 
 def run(gpu, step, steps=100):
@@ -15,10 +18,10 @@ def run(gpu, step, steps=100):
     def with_counters(number):
         with loop.profiler.marker("forward"):
             gpu.launch(step(number))
-            gpu.allocated += (activations := number * 10**8)
+            activations = gpu.memory.allocate(number * 10**8)
             gpu.wait()
             next(c for c in loop.profiler._recorder._parts.collectors if type(c) is SystemCounters).tick()
-            gpu.allocated -= activations
+            gpu.memory.free(activations)
 
     return loop.run(with_counters, steps=steps)
 
@@ -26,7 +29,7 @@ def run(gpu, step, steps=100):
 @pytest.mark.parametrize("leak", [0, 10**7])
 def test_only_memory_that_outlives_its_step_is_a_leak(gpu, leak):
     def step(_):
-        gpu.allocated += leak
+        gpu.memory.allocate(leak)
         return 0.1
 
     assert kinds(run(gpu, step)) == [("memory_growth", "GPU memory")] * bool(leak)
@@ -59,8 +62,16 @@ def test_a_clock_that_falls_is_reported_if_it_slows_a_busy_gpu(gpu, later_s, uti
 
 
 def test_a_gpu_that_nvml_does_not_know_gives_no_warning(gpu, monkeypatch, warned):
-    def refuse(device):
-        raise RuntimeError("device 0 is not visible")
-
-    monkeypatch.setattr("torch.cuda.utilization", refuse)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetHandleByUUID", {}.__getitem__)
     assert run(gpu, lambda _: 0.1, steps=5)["warnings"] == warned == []
+
+
+def test_nvml_is_asked_again_after_a_failed_reading(gpu, monkeypatch):
+    profiler = Profiler(folder="run", trace_streams=[])
+    with profiler:
+        read = profiler._recorder.collector(SystemCounters)._read
+        for _ in profiler.iterate(range(1)):
+            with monkeypatch.context() as patch:
+                patch.setattr("pynvml.nvmlDeviceGetHandleByUUID", {}.__getitem__)
+                assert "gpu" not in read()
+            assert read()["gpu"] == {"utilization_percent": 100, "clock_mhz": 1_980}

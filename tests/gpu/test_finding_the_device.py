@@ -38,17 +38,16 @@ class Elsewhere(torch.nn.Module):
 
     def __init__(self, device):
         super().__init__()
-        self.weights = type(
-            "Weights", (), {"is_cpu": False, "is_meta": False, "device": torch.device(device)}
-        )
+        facts = {"is_cpu": False, "is_meta": False, "requires_grad": False, "device": torch.device(device)}
+        self.weights = type("Weights", (), facts)
 
     def parameters(self):
         return [self.weights]
 
 
 def test_the_models_own_device_goes_before_others_that_hold_memory(gpu):
-    loop = Loop(gpu)
-    with loop.profiler.attach(Elsewhere("cuda:3")):
+    loop, model = Loop(gpu), Elsewhere("cuda:3")
+    with loop.profiler.attach(model):
         loop.run(lambda _: None, steps=3)
     assert gpu.devices_used == {3}
 
@@ -58,7 +57,8 @@ def test_another_accelerator_gets_a_warning_and_no_finding_from_host_time(monkey
     gpu = SimulatedGpu(monkeypatch, is_in_use=False)
     loop = Loop(gpu)
     if device:
-        loop.profiler.attach(Elsewhere(device))
+        model = Elsewhere(device)  # the profiler does not keep it alive
+        loop.profiler.attach(model)
     else:
         monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
     report = loop.run(lambda _: loop.forward_and_backward(), fetch=gpu.wait)

@@ -9,9 +9,10 @@ from pytest import approx
 from benchmarks.gpu import cost, synthetic
 from benchmarks.gpu.synthetic import COMPUTE_BOUND, LAUNCH_BOUND, PAGEABLE_COPIES, STRAY_SYNC, Job
 from composer_loopprof import Profiler, cyclic_schedule, load
-from tests.support.processes import run_python
 
 from .cards import CARDS, card_of
+
+pytestmark = pytest.mark.usefixtures("card_to_itself", "on_a_free_machine")
 
 TRACED_STEPS = 3
 ABOUT_WAITING = {"input_bound", "host_sync", "gpu_idle", "slow_copies", "slow_callback"}
@@ -26,16 +27,17 @@ def card(request):
 def report_of(host, job, card):
     if host != "plain":
         pytest.importorskip(host)
-    getattr(synthetic, host)(
-        job, card, Profiler(cyclic_schedule(skip_first=10, active=TRACED_STEPS), folder="run")
-    )
+    schedule = cyclic_schedule(skip_first=10, active=TRACED_STEPS)
+    # Beside a simulated GPU, stack samples would blame the simulator's own code.
+    getattr(synthetic, host)(job, card, Profiler(schedule, folder="run", sample_stacks=card.is_real))
     print(summary := load("run"))
     return summary.to_dict()
 
 
 @pytest.mark.parametrize("host", ["plain", "composer", "transformers"])
 def test_a_busy_gpus_phases_are_as_long_as_their_kernels(host, card):
-    report = report_of(host, COMPUTE_BOUND, card)
+    # After a trainer has read the loss, the GPU waits for the first launch. In a long phase that is little.
+    report = report_of(host, replace(COMPUTE_BOUND, large_layers=32), card)
     train = report["streams"]["train"]
     for phase in ("forward", "backward"):
         kernels_s = sum(row["self_s"] for row in train["kernels"] if row["phase"] == phase)
@@ -77,14 +79,16 @@ from composer_loopprof import Profiler, cyclic_schedule
 from tests.gpu.cards import card_of
 
 with card_of(sys.argv[1]) as card:
-    job = Job(large_layers=1, reads_a_value=True, bad_token_at=3)
-    plain(job, card, Profiler(cyclic_schedule(), folder="run"))
+    # torch aborts the process if it frees a pinned tensor after a kernel has failed.
+    job = Job(large_layers=1, reads_a_value=True, bad_token_at=3, pins_batches=False)
+    plain(job, card, Profiler(cyclic_schedule(), folder="run") if sys.argv[2] == "profiled" else None)
 """
 
 
 @pytest.mark.parametrize("kind", CARDS)
-def test_a_device_side_assert_keeps_its_exception_its_exit_status_and_the_partial_trace(kind):
-    job = run_python("-c", FAILING_JOB, kind)
+def test_a_device_side_assert_keeps_its_exception_its_exit_status_and_the_partial_trace(warm_python, kind):
+    twin, job = (warm_python(FAILING_JOB, kind, how) for how in ("bare", "profiled"))
+    assert twin.returncode == 1, twin.stderr
     assert job.returncode == 1, job.stderr
     traceback = job.stderr.rpartition("Traceback (most recent call last)")[2]
     assert "in forward" in traceback and "CUDA error" in traceback

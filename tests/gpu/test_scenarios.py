@@ -54,6 +54,23 @@ def test_a_job_that_ends_in_a_cycle_keeps_its_exit_status_and_the_partial_trace(
     ]
 
 
+@pytest.mark.parametrize("subject", ["too large", "growing", "fragmented"])
+def test_a_lack_of_memory_gets_its_cause_its_line_and_a_snapshot(subject):
+    report = report_of(subject.replace(" ", "_"), status=1)
+    finding, [snapshot] = report["findings"][0], Path("run").rglob("*.pickle")
+    assert (finding["kind"], finding["subject"]) == ("out_of_memory", subject) and not report["warnings"]
+    assert finding["where"]["file"].endswith("scenarios.py")
+    assert report["memory"]["limit_bytes"] == pytest.approx(2e9, rel=0.01)
+    assert load(snapshot).to_dict()["memory"]["peak_bytes"] > 10**9
+
+
+def test_a_caught_error_is_no_failure_and_the_jobs_own_history_and_observer_work():
+    report = report_of("with_its_own_history")
+    assert report["state"] == "finished" and "out_of_memory" not in [
+        one["kind"] for one in report["findings"]
+    ]
+
+
 def test_outputs_that_are_kept_are_a_leak_of_gpu_memory():
     found = [(finding["kind"], finding["subject"]) for finding in report_of("keeps_outputs")["findings"]]
     assert ("memory_growth", "GPU memory") in found

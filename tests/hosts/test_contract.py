@@ -111,6 +111,9 @@ def test_an_exception_propagates_and_leaves_a_partial_trace(make_job):
         run(make_job(on), Profiler(cyclic_schedule(warmup=1, active=4), folder="run"))
 
     assert raised.value is error
+    ended = load("run").to_dict()["error"]
+    assert (ended["type"], ended["stream"], ended["step"]) == ("ZeroDivisionError", "train", 3)
+    assert ended["phase"] == "forward" and ended["where"]["function"].endswith("on")
     assert traces.traced_steps("run") == [[1, 2, 3]]
     assert [trace["partial"] for trace in load("run").to_dict()["traces"]] == [True]
     assert not torch.autograd._profiler_enabled()
@@ -127,7 +130,8 @@ def test_remove_leaves_nothing_behind(make_job, profiler):
     job = make_job(nothing)
     classes = [type(part) for part in job.touched()]
     handles = job.attach(profiler)
-    assert any(is_ours(value) for part in job.touched() for value in vars(part).values())
+    is_patched = any(is_ours(value) for part in job.touched() for value in vars(part).values())
+    assert is_patched == (job.host is not job.model), "nothing goes on a plain loop's model"
     job.run()
     for handle in handles * 2:
         handle.remove()

@@ -15,6 +15,8 @@ from ..support.simulated_gpu import ASSERT, SimulatedGpu
 from .jobs import TRAINERS, job_of
 from .jobs.parts import BATCHES
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 KERNEL_S = {"forward": 30, "backward": 60, "optimizer": 3, "callback": 10, "eval forward": 20}
 
 
@@ -78,7 +80,7 @@ def test_work_is_charged_to_the_part_that_launched_it(make_job, gpu, capsys):
     blamed = [finding["subject"] for finding in report["findings"] if finding["kind"] == "slow_callback"]
     assert blamed == ([job.slow_callback[0]] if job.slow_callback else [])
     assert not [finding for finding in report["findings"] if finding["kind"] == "input_bound"]
-    assert capsys.readouterr().out.partition("per step")[2].splitlines()[1].split()[0] == "backward"
+    assert capsys.readouterr().err.partition("per step")[2].splitlines()[1].split()[0] == "backward"
     assert gpu.devices_used == {1}
 
 

@@ -8,6 +8,8 @@ from composer_loopprof import Profiler
 
 from .jobs import TRAINERS, job_of
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 
 def upload(place):
     if place == "callback":

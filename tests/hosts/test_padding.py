@@ -3,8 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from composer_loopprof import Profiler
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 transformers = pytest.importorskip("transformers")
 
@@ -31,3 +34,15 @@ def test_padding_comes_first_and_dynamic_padding_cures_it():
     assert kinds[0] == "padding" and full["padding_share"] == pytest.approx(1 - 15.5 / 256)
     kinds, dynamic = fine_tuned(padding="longest")
     assert "padding" not in kinds and dynamic["tokens_per_s"] > full["tokens_per_s"]
+
+
+def test_padding_is_read_before_accelerate_moves_the_batch(monkeypatch):
+    class OnAGpu(torch.Tensor):
+        is_cpu = False
+
+    def move(batch, *_, **__):
+        return {**batch, "attention_mask": batch["attention_mask"].as_subclass(OnAGpu)}
+
+    monkeypatch.setattr("accelerate.data_loader.send_to_device", move)
+    throughput = fine_tuned(padding="max_length", max_length=32)[1]
+    assert throughput["padding_share"] == pytest.approx(1 - 15.5 / 32)

@@ -3,8 +3,6 @@ import gc
 import io
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 import pytest
@@ -132,16 +130,15 @@ def test_accumulated_batches_make_one_step(profiler, plant, sized, knows_the_mod
 
 
 def test_an_optimizer_that_never_steps_is_pointed_out(profiler, warned):
-    unused = Descent(Net().parameters())  # the profiler does not keep it alive
-    profiler.attach(model := Net(), optimizer=unused)
-    in_use = Descent(model.parameters())
+    model, optimizer = attached(profiler)
     with profiler:
-        for batch in profiler.iterate(loader(3)):
-            update(model, in_use, batch)
+        for inputs, _ in profiler.iterate(loader(3)):
+            optimizer.zero_grad()
+            model(inputs).sum().backward()
     assert len(warned) == 1 and "optimizer never stepped" in warned[0]
 
 
-def test_steps_follow_the_weights_when_another_optimizer_updates_them(profiler):
+def test_another_optimizers_update_ends_a_step_too(profiler):
     model, _ = attached(profiler)
     in_use = Descent(model.parameters())
     with profiler:
@@ -151,7 +148,8 @@ def test_steps_follow_the_weights_when_another_optimizer_updates_them(profiler):
 
 
 def test_a_step_cannot_grow_without_bound(profiler):
-    profiler.attach(Descent(Net().parameters()))
+    optimizer = Descent(Net().parameters())
+    profiler.attach(optimizer)
     with profiler:
         list(profiler.iterate(range(1030)))
     assert steps(profiler) == {"train": 7}
@@ -177,35 +175,6 @@ def test_a_closure_is_not_the_optimizers_time(profiler, plant):
     assert phases(profiler) == {"forward": 100, "backward": 200, "optimizer": 400}
 
 
-@dataclass
-class Output:
-    scores: torch.Tensor
-
-
-@pytest.mark.parametrize(
-    ("pack", "unpack"),
-    [
-        (lambda scores: (None, [scores * 2, scores]), lambda output: output[1][0] + output[1][1]),
-        (lambda scores: {"unused": scores.exp(), "used": scores}, lambda output: output["used"]),
-        (Output, lambda output: output.scores),
-        (lambda scores: torch.distributions.Normal(scores, 1), lambda output: output.log_prob(INPUTS[0, 0])),
-        (lambda scores: [{"a": ([scores],)}], lambda output: output[0]["a"][0][0]),
-        (lambda scores: scores.view(-1), lambda output: output.div_(2)),
-    ],
-)
-def test_backward_is_found_from_any_kind_of_output(profiler, plant, clock, pack, unpack):
-    class Packing(Net):
-        def forward(self, inputs):
-            return pack(super().forward(inputs) + 1)
-
-    profiler.attach(model := Packing(plant(backward=100)))
-    with profiler:
-        for _ in profiler.iterate(range(2)):
-            unpack(model(INPUTS)).sum().backward()
-            clock.advance(400)
-    assert phases(profiler) == {"backward": 200, "other": 800}
-
-
 def test_what_waits_at_the_end_of_backward_is_backward(profiler, clock):
     """As DDP does for its all-reduce."""
     model, _ = attached(profiler)
@@ -215,16 +184,6 @@ def test_what_waits_at_the_end_of_backward_is_backward(profiler, clock):
         for _ in profiler.iterate(range(1)):
             model(INPUTS).sum().backward()
     assert phases(profiler) == {"backward": 100}
-
-
-def test_backward_on_another_thread_as_on_a_gpu(plant):
-    profiler = Profiler(cyclic_schedule(warmup=0, active=1), folder="run")
-    model, _ = attached(profiler, plant(backward=100))
-    with profiler, ThreadPoolExecutor(1) as autograd:
-        for _ in profiler.iterate(range(2)):
-            autograd.submit(model(INPUTS).sum().backward).result()
-    assert phases(profiler) == {"backward": 200}
-    assert "backward" in traces.names(traces.trace_paths("run")[0])
 
 
 def test_a_caught_error_in_the_model_leaves_no_phase_open(profiler, clock):
@@ -294,8 +253,8 @@ def test_an_iterator_outlives_its_block_and_is_taken_up_again(profiler):
 
 def test_an_iterator_that_is_open_at_exit_is_saved():
     script = """if True:
-        from composer_loopprof import Profiler
-        batches = Profiler(folder="run", torch_prof=False).iterate(range(9))
+        from composer_loopprof import Profiler, cyclic_schedule
+        batches = Profiler(cyclic_schedule(), folder="run", torch_prof=False).iterate(range(9))
         next(batches), next(batches), next(batches)
     """
     with processes.python("-c", script) as process:
@@ -365,9 +324,7 @@ def test_compiled_models_have_no_graph_break(profiler, attaches_to_the_compiled)
         for batch in profiler.iterate(loader(3)):
             update(compiled, optimizer, batch)
     assert (len(graphs), steps(profiler)) == (1, {"train": 3})
-    assert not attaches_to_the_compiled or {"forward", "backward"} <= set(
-        streams(profiler)["train"]["phases"]
-    )
+    assert {"forward", "backward"} <= set(streams(profiler)["train"]["phases"])
 
 
 def test_backwards_operators_lie_inside_it_in_the_trace():

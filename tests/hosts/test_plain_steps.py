@@ -1,6 +1,7 @@
 """Plain loops whose steps are hard to see: no loader, a wrapped one, or a compiled optimizer."""
 
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -44,10 +45,11 @@ def test_a_step_that_raises_is_no_step(profiler):
     assert steps(profiler) == {"train": 2}
 
 
-@pytest.mark.parametrize("compiled", ["optimizer", "whole step"])
+@pytest.mark.parametrize("compiled", ["optimizer", "fused optimizer", "whole step"])
 def test_a_compiled_optimizer_still_ends_each_step(compiled):
-    profiler, model = Profiler(folder="run"), torch.nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    profiler, model = Profiler(cyclic_schedule(), folder="run"), torch.nn.Linear(4, 1)
+    kind = partial(torch.optim.AdamW, fused=True) if "fused" in compiled else torch.optim.SGD
+    optimizer = kind(model.parameters(), lr=0.01)
     step = torch.compile(lambda: optimizer.step(), backend="eager")
 
     def train(inputs, step):
@@ -58,7 +60,7 @@ def test_a_compiled_optimizer_still_ends_each_step(compiled):
     whole = torch.compile(lambda inputs: train(inputs, optimizer.step), backend="eager")
     with profiler, profiler.attach(model, optimizer=optimizer):
         for inputs in profiler.iterate([BATCH[0]] * 30):
-            train(inputs, step) if compiled == "optimizer" else whole(inputs)
+            whole(inputs) if compiled == "whole step" else train(inputs, step)
     assert steps(profiler) == {"train": 30} and traces.traced_steps("run") == [[1, 2, 3, 4]]
 
 
@@ -90,6 +92,31 @@ def test_a_profiler_sent_to_another_process_keeps_its_settings():
 
 def test_a_copy_says_what_could_not_be_pickled(warned):
     handler = type("Local", (TraceHandler,), {})()
-    fit(pickle.loads(pickle.dumps(Profiler(lambda state: None, handler, folder="run"))))
+    fit(pickle.loads(pickle.dumps(Profiler(lambda state: None, handler, folder="run", trace_streams=[]))))
     assert len(warned) == 1 and warned[0].endswith("could not be pickled: schedule, trace_handlers.")
     assert load("run").to_dict()["streams"]["train"]["steps"] == 9
+
+
+class ByGroups:
+    """Like DeepSpeed's ZeRO, it is no Optimizer, and steps the real one for each parameter group."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.zero_grad = optimizer, optimizer.zero_grad
+
+    def step(self):
+        groups = self.optimizer.param_groups
+        for group in groups:
+            self.optimizer.param_groups = [group]
+            self.optimizer.step()
+        self.optimizer.param_groups = groups
+
+
+def test_a_wrapper_that_is_no_optimizer_can_be_attached(profiler):
+    model = torch.nn.Linear(4, 1)
+    optimizer = ByGroups(torch.optim.SGD([{"params": [weights]} for weights in model.parameters()]))
+    with profiler, profiler.attach(model, optimizer=optimizer):
+        for index, inputs in enumerate(profiler.iterate([BATCH[0]] * 12)):
+            model(inputs).sum().backward()
+            if index % 2:
+                optimizer.step()
+    assert steps(profiler) == {"train": 6} and "optimizer" in streams(profiler)["train"]["phases"]

@@ -11,6 +11,8 @@ from composer_loopprof import Profiler, load
 from ..support import forked
 from .jobs import job_of, parts
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 EPOCHS, DELAY_S = 7, 0.08
 
 

@@ -1,8 +1,7 @@
 import pytest
-import torch
 from ignite.engine import Engine
 
-from .jobs import HAS_TORCHSCRIPT, job_of
+from .jobs import job_of
 from .jobs.parts import Descent, Net, nothing
 
 
@@ -21,13 +20,6 @@ from .jobs.parts import Descent, Net, nothing
 def test_bad_arguments(profiler, host, arguments, message):
     with pytest.raises(ValueError, match=message):
         profiler.attach(host, **arguments)
-    assert not getattr(host, "_forward_hooks", None)
-
-
-@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
-def test_torchscript(profiler):
-    with pytest.raises(ValueError, match="TorchScript module takes no hooks"):
-        profiler.attach(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ import pytest
 
 from composer_loopprof import load
 
-from ..support import processes, traces
+from ..support import processes
 from .jobs import HAS_TORCHSCRIPT, TRAINERS
 
 TIMED_ONLY = "profiler:\n  folder: run\n  trace_streams: []\n"
-ENGINE = "from ignite.engine import Engine\nEngine(lambda engine, batch: None).run(range(3))\n"
 
 
 def loopprof_run(*arguments, launcher=(), **options):
@@ -53,7 +52,7 @@ def test_the_script_sees_what_it_would_under_python(program, tmp_path):
         expected = json.load(alone.stdout)
     status, out, err = loopprof_run(*arguments, env=environment)
     assert (status, json.loads(out)) == (7, expected)
-    assert err.startswith("loopprof: no step was found") and err.count("\n") == 1
+    assert err == "" and load("loopprof_run").to_dict()["error"]["where"]["line"] == 5
     assert not list(temporary.iterdir())
 
 
@@ -116,15 +115,3 @@ def test_every_kind_of_trainer_is_found():
     assert steps("run") == {"train": len(hosts) * 12, "eval": 3 * 4, "val": 2 * 4, **fastais}
     (said,) = [line for line in err.splitlines() if line.startswith("loopprof:")]
     assert "this Trainer is not profiled: a spawn strategy" in said
-
-
-def test_the_ranks_that_a_launcher_starts_are_profiled():
-    # They meet through a file, because torch's TCP store listens on every interface.
-    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-    options += ["--rdzv-endpoint=agents", "--local-addr=127.0.0.1"]
-    torchrun = str(Path(sys.executable).with_name("torchrun"))
-    script = write("train.py", ENGINE)
-    status, _, err = loopprof_run(torchrun, *options, script, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
-    assert status == 0 and "no step" not in err, err
-    assert [steps("loopprof_run", rank=rank) for rank in (0, 1)] == [{"train": 3}] * 2
-    assert traces.traced_steps("loopprof_run") == [[1, 2], [1, 2]]

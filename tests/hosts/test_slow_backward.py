@@ -13,6 +13,8 @@ from composer_loopprof import Profiler, cyclic_schedule, load
 
 from ..support import forked
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 STEPS, DELAY_S, LATE_RANK = 14, 0.15, 1
 
 

@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 from composer_loopprof import Profiler
-from composer_loopprof.record.batches import BatchSizes, DeviceMasks
+from composer_loopprof.record.batches import sizes_of
 
 
 def text(*lengths, width=10):
@@ -34,42 +34,14 @@ PADDED = {"samples": 2, "tokens": 6, "padding": 14, "excess_padding": 12}
         (text(10, 10), {"samples": 2, "tokens": 20, "padding": 0, "excess_padding": 0}),
         ({"input_ids": torch.ones(2, 7)}, {"samples": 2, "tokens": 14}),
         ({**text(2, 4), "attention_mask": torch.zeros(2, 1, 10, 10)}, {"samples": 2, "tokens": 20}),
-        ({name: part.to("meta") for name, part in text(2, 4).items()}, {"samples": 2}),
+        ({name: part.to("meta") for name, part in text(2, 4).items()}, {"samples": 2, "unread_masks": 1}),
         (Hostile(), {}),
         (7, {}),
         ([], {}),
     ],
 )
 def test_sizes(batch, sizes):
-    assert BatchSizes().of(batch) == sizes
-
-
-def test_a_mask_on_a_gpu_is_counted_without_waiting(monkeypatch, clock):
-    queued, empty, copy = [], torch.empty, torch.Tensor.copy_
-    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **options: empty(*size, **options))
-    monkeypatch.setattr(torch.Tensor, "copy_", lambda *pair, non_blocking: queued.append(pair))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    masks, short, full = DeviceMasks(), text(2, 4)["attention_mask"], text(10, 10)["attention_mask"]
-
-    assert masks.latest_shares(short) is None
-    clock.advance(1)
-    assert masks.latest_shares(full) is None and len(queued) == 1
-    copy(*queued.pop())
-    assert masks.latest_shares(full) == (0.3, 0.4)
-    copy(*queued.pop())
-    assert masks.latest_shares(short) == (1, 1)
-
-
-@pytest.mark.gpu
-def test_a_mask_on_a_real_gpu():
-    sizes, batch = BatchSizes(), {name: part.cuda() for name, part in text(2, 4).items()}
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert sizes.of(batch) == {"samples": 2}
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert sizes.of(batch) == approx(PADDED)
+    assert sizes_of(batch) == sizes
 
 
 def report_of(clock, batch, each=lambda profiler: None):
@@ -104,6 +76,12 @@ def test_rates_and_the_padding_finding(clock, batch, expected, at_stake):
     found = [finding for finding in report["findings"] if finding["kind"] == "padding"]
     for finding, (advice, seconds) in zip(found, at_stake.items(), strict=True):
         assert advice in finding["advice"] and finding["seconds"] == approx(seconds, rel=0.01)
+
+
+def test_padding_on_a_device_is_said_to_be_unmeasured(clock):
+    report = report_of(clock, {name: part.to("meta") for name, part in text(2, 4).items()})
+    assert rates(report) == [0.02, None, None]
+    assert any(sentence.startswith("Padding in train") for sentence in report["not_checked"])
 
 
 def test_the_users_counts_add_up_and_replace_the_batchs(clock):

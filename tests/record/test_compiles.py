@@ -8,6 +8,8 @@ import torch
 
 from composer_loopprof import Profiler
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 COMPILE_S = 0.1
 
 
@@ -90,3 +92,59 @@ def test_compiles_in_traced_steps_are_not_the_profilers_cost():
     report = report_of(level=lambda step: min(max(step, 18), 21), schedule=schedule, trace_streams=["train"])
     assert [row["step"] for row in report["compiles"]] == [0, 19, 20, 21]
     assert (report["overhead"]["traced_steps_s"] or 0) < COMPILE_S
+
+
+def breaks_of(function):
+    compiled = torch.compile(function, backend="eager")
+    with Profiler(folder="run", quiet=True, trace_streams=[]) as profiler:
+        for _ in profiler.iterate(range(4)):
+            compiled(torch.ones(2), profiler)
+    report = profiler.summary().to_dict()
+    assert report["warnings"] == []
+    return [finding for finding in report["findings"] if finding["kind"] == "graph_breaks"]
+
+
+def branches(x, profiler):
+    if x.sum() > 0:
+        x = x.tanh()
+    print(end="")
+    return x.relu()
+
+
+def test_graph_breaks_have_their_lines_and_torchs_reason():
+    [found], line = breaks_of(branches), inspect.getsourcelines(branches)[1]
+    assert found["where"] == {"file": __file__, "line": line + 1, "function": "branches"}
+    assert torch._dynamo.utils.graph_break_reasons[0].reason.splitlines()[0] in found["evidence"]
+    assert f"1 other line (test_compiles.py:{line + 3})" in found["evidence"]
+    assert "torch.where" in found["advice"]
+    assert breaks_of(lambda x, profiler: x.relu()) == []  # an earlier job's are not this one's
+
+
+def test_breaks_that_are_meant_or_are_ours_are_no_finding():
+    model = torch.nn.Linear(2, 1)
+    optimizer, left_out = torch.optim.SGD(model.parameters()), torch.compiler.disable(lambda x: x.tanh())
+
+    def step(x, profiler):
+        optimizer.zero_grad()
+        with profiler.marker("forward"):
+            loss = left_out(model(x)).sum()
+        loss.backward()
+        optimizer.step()
+
+    assert breaks_of(step) == []
+
+
+def test_a_breaks_reason_is_masked():
+    secret = "hf_" + "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xYzZ"
+
+    def note(graph, inputs):
+        for one in torch._dynamo.utils.graph_break_reasons:
+            one.reason = f"call_function login ['{secret}']"  # torch 2.6 lists a call's arguments
+        return graph
+
+    compiled = torch.compile(branches, backend=note)
+    with Profiler(folder="run", quiet=True, trace_streams=[]) as profiler:
+        for _ in profiler.iterate(range(4)):
+            compiled(torch.ones(2), None)
+    text = str(profiler.summary().to_dict())
+    assert "call_function login" in text and secret not in text

@@ -21,7 +21,7 @@ def test_an_exception_in_mid_cycle_passes_and_leaves_a_partial_trace(error, warn
         raise error
 
     with pytest.raises(type(error)) as raised:
-        fit(Profiler(folder="run"), at={3: fail})
+        fit(Profiler(cyclic_schedule(), folder="run"), at={3: fail})
     assert raised.value is error and error.__context__ is None and not warned
     assert [(trace["steps"], trace["partial"]) for trace in report()["traces"]] == [([1, 2, 3], True)]
     assert_nested(*trace_paths("run"))
@@ -32,7 +32,7 @@ ODD_NAMES = ['say "hi"', "back\\slash", "{braces}", "café\ttab", "bad \udcff by
 
 def test_odd_names_give_a_valid_trace_with_our_names_intact(warned, monkeypatch):
     monkeypatch.setenv("RUN_NAME", " ".join(ODD_NAMES))
-    profiler = Profiler(trace_handlers=JSONTraceHandler(), torch_prof_with_stack=True)
+    profiler = Profiler(cyclic_schedule(), trace_handlers=JSONTraceHandler(), torch_prof_with_stack=True)
     scope = {"torch": torch}
     exec(compile("def frame(): torch.ones(1).erf()", 'a "file" \\ é.py', "exec"), scope)
 
@@ -55,7 +55,7 @@ def test_odd_names_give_a_valid_trace_with_our_names_intact(warned, monkeypatch)
 
 def test_counters_take_tensors_and_leave_out_what_is_no_number():
     values = {"tensor": torch.tensor(2.5), "nan": float("nan"), "many": torch.ones(3), "text": "x", 7: 1}
-    profiler = Profiler(trace_handlers=JSONTraceHandler("run/traces"), folder="run")
+    profiler = Profiler(cyclic_schedule(), trace_handlers=JSONTraceHandler("run/traces"), folder="run")
     fit(profiler, each=lambda _: profiler.marker("mine").counter(values))
     for events in (read_json(*trace_paths("run"))["traceEvents"], read_json("run/traces/merged_trace.json")):
         assert [e["args"] for e in events if e["name"] == "mine"] == [{"tensor": 2.5, "7": 1}] * 4
@@ -120,7 +120,7 @@ def test_marker_names_are_bounded(warned):
 
 
 def test_concurrent_calls_of_an_async_marker_each_have_their_own_time(clock):
-    profiler = Profiler(folder="run")
+    profiler = Profiler(cyclic_schedule(), folder="run")
 
     @profiler.marker("request")
     async def request(answered):

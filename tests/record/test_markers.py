@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 from torch.utils.data import DataLoader
 
-from composer_loopprof import Profiler, load
+from composer_loopprof import Profiler, cyclic_schedule, load
 from tests.support.loop import fit
 from tests.support.traces import assert_nested, names, spans, trace_paths, traced_steps
 
@@ -17,7 +17,7 @@ def marker_rows():
 
 
 def test_recursion_counts_each_moment_once(clock):
-    profiler = Profiler(folder="run")
+    profiler = Profiler(cyclic_schedule(), folder="run")
 
     @profiler.marker("descend")
     def descend(depth):
@@ -31,7 +31,7 @@ def test_recursion_counts_each_moment_once(clock):
 
 
 def test_a_marker_lands_on_its_own_thread():
-    profiler, thread_ids = Profiler(folder="run"), []
+    profiler, thread_ids = Profiler(cyclic_schedule(), folder="run"), []
 
     @profiler.marker("forward")
     @profiler.marker("shared")
@@ -67,14 +67,14 @@ class Marked:
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_a_marker_in_a_loaders_worker_does_nothing(start_method, warned):
-    profiler = Profiler(folder="run")
+    profiler = Profiler(cyclic_schedule(), folder="run")
     batches = DataLoader(Marked(profiler.marker("load")), num_workers=1, multiprocessing_context=start_method)
     assert len(list(profiler.iterate(batches))) == 6
     assert traced_steps("run") == [[1, 2, 3, 4]] and not marker_rows() and not warned
 
 
 def test_a_marker_outside_any_call_does_nothing(warned):
-    profiler = Profiler(folder="run")
+    profiler = Profiler(cyclic_schedule(), folder="run")
     marker = profiler.marker("early")
     with marker:
         marker.instant()
@@ -87,7 +87,7 @@ def test_a_marker_outside_any_call_does_nothing(warned):
 
 
 def test_markers_break_no_compiled_graph():
-    profiler, graphs = Profiler(folder="run"), []
+    profiler, graphs = Profiler(cyclic_schedule(), folder="run"), []
 
     @profiler.marker("decorated")
     def squash(inputs):

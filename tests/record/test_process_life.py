@@ -60,6 +60,7 @@ def write_attempt(started, steps, before=QUICK, host="lightning", has_finished=F
         machine={},
         span_cost_s=0,
         start_up=before,
+        has_events=True,
     )
     path = Path("run/loopprof", f"rank00000-{started:06d}.record")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -105,9 +106,8 @@ def test_a_slow_start_says_where_the_time_went():
     write_attempt(0, range(40), StartUp(12, 30, 10), has_finished=True)
     (finding,) = findings().values()
     assert (finding["kind"], finding["seconds"]) == ("slow_start", approx(32))
-    assert (
-        "30 s from there until the loop" in finding["evidence"] and "building the model" in finding["advice"]
-    )
+    assert "30 s between the profiler's start and the loop" in finding["evidence"]
+    assert "building the model" in finding["advice"]
 
 
 def test_long_imports_are_no_finding():

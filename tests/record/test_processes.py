@@ -10,9 +10,11 @@ import torch
 
 from composer_loopprof import Profiler
 from composer_loopprof.analysis.cpu import cpu_use
-from composer_loopprof.record import environment
+from composer_loopprof.record import processes
+from composer_loopprof.record.cgroups import cpu_quota
 from composer_loopprof.record.processes import loader_workers, private_bytes
 from composer_loopprof.summary import analyse
+from tests.support.cgroups import plant_cgroups
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux")
 
@@ -66,8 +68,7 @@ def test_a_loop_that_shares_its_core_is_seen_to_wait():
 
 
 def test_a_job_under_a_quota_records_it_and_its_throttling(tmp_path, monkeypatch):
-    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("50000 100000")
+    plant_cgroups(monkeypatch, tmp_path, "0::/", {"cpu.max": "50000 100000"})
     profiler = Profiler(folder="run", trace_streams=[])
     with profiler:
         for step in profiler.iterate(range(50)):
@@ -79,15 +80,36 @@ def test_a_job_under_a_quota_records_it_and_its_throttling(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
+    ("membership", "files"),
     [
-        ("cpu.stat", "nr_throttled 3\nthrottled_usec 1500000\n"),
-        ("cpu/cpu.stat", "throttled_time 1500000000\n"),
+        (
+            "0::/user/job/step",
+            {
+                "user/cpu.max": "800000 100000",
+                "user/job/cpu.max": "200000 100000",
+                "user/job/cpu.stat": "nr_throttled 3\nthrottled_usec 1500000",
+                "user/job/step/cpu.max": "max 100000",
+                "user/job/step/cpu.stat": "throttled_usec 0",
+            },
+        ),
+        (
+            "5:cpuset:/other\n4:cpu,cpuacct:/job",
+            {
+                "cpu/job/cpu.cfs_quota_us": 200000,
+                "cpu/job/cpu.cfs_period_us": 100000,
+                "cpu/job/cpu.stat": "throttled_time 1500000000",
+            },
+        ),
     ],
 )
-def test_throttling_under_both_versions_of_cgroups(name, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
-    assert environment.throttled_s() is None
-    (tmp_path / name).parent.mkdir(exist_ok=True)
-    (tmp_path / name).write_text(text)
-    assert environment.throttled_s() == pytest.approx(1.5)
+def test_the_tightest_quota_and_its_throttling_are_found(membership, files, tmp_path, monkeypatch):
+    plant_cgroups(monkeypatch, tmp_path, membership, files)
+    assert (cpu_quota().cores, cpu_quota().throttled_s()) == (2, pytest.approx(1.5))
+
+
+def test_cores_keep_their_numbers_beside_an_offline_one(tmp_path, monkeypatch):
+    second = os.sysconf("SC_CLK_TCK")
+    lines = ["cpu  9 9 9 9", f"cpu0 {second} 0 {second} 77", f"cpu2 0 {5 * second} 0 77", "intr 1 2 3 4"]
+    (tmp_path / "stat").write_text("\n".join(lines))
+    monkeypatch.setattr(processes, "_PROC", tmp_path)
+    assert dict(processes.core_times()) == {0: 2, 2: 5}

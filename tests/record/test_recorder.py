@@ -1,11 +1,12 @@
 """What the end of a call prints, and what many short calls cost."""
 
 import os
+import re
 import subprocess
 
 import pytest
 
-from composer_loopprof import Profiler, results
+from composer_loopprof import Profiler, cyclic_schedule, results
 from tests.support.loop import fit, report
 from tests.support.processes import python
 
@@ -15,12 +16,32 @@ def test_the_closing_table_says_whether_it_looked_for_findings(capsys, monkeypat
     monkeypatch.setattr("composer_loopprof.results._MOST_ROWS_READ", most_rows)
     with Profiler(folder="run", trace_streams=[]) as profiler:
         list(profiler.iterate(range(5)))
-    assert says in capsys.readouterr().out
+    assert says in capsys.readouterr().err
+
+
+def test_the_closing_table_lists_all_that_was_not_checked(capsys):
+    with Profiler(folder="run", trace_streams=[]) as profiler:
+        list(profiler.iterate(range(5)))
+    printed, not_checked = " ".join(capsys.readouterr().err.split()), report()["not_checked"]
+    assert not_checked and all(sentence in printed for sentence in not_checked)
+
+
+def test_the_closing_table_and_a_finding_give_the_same_time_for_a_step(capsys, clock):
+    def batches():
+        for number in range(40):
+            clock.advance(0.05 if number else 2.0)
+            yield number
+
+    with Profiler(folder="run", trace_streams=[]) as profiler:
+        list(profiler.iterate(batches()))
+    printed = " ".join(capsys.readouterr().err.split())
+    in_table, in_finding = re.search(r"data \S+ s \S+% (\S+) ms.* waits (\S+) ms a step", printed).groups()
+    assert float(in_table) == pytest.approx(float(in_finding), abs=0.2) and "leave out" in printed
 
 
 def test_quiet_prints_nothing(capsys):
-    fit(Profiler(folder="run", quiet=True))
-    assert capsys.readouterr().out == "" and report()["traces"]
+    fit(Profiler(cyclic_schedule(), folder="run", quiet=True))
+    assert capsys.readouterr() == ("", "") and report()["traces"]
 
 
 def test_repeated_short_calls_read_the_record_once_and_soon_print_nothing(capsys, monkeypatch, clock):
@@ -29,13 +50,13 @@ def test_repeated_short_calls_read_the_record_once_and_soon_print_nothing(capsys
     profiler = Profiler(folder="run", trace_streams=[])
     for _ in range(15):
         fit(profiler)
-    assert (len(reads), capsys.readouterr().out.count("Where the time went")) == (1, 3)
+    assert (len(reads), capsys.readouterr().err.count("Where the time went")) == (1, 3)
     fit(profiler, each=lambda _: clock.advance(10))
-    assert (len(reads), capsys.readouterr().out.count("Where the time went")) == (2, 1)
+    assert (len(reads), capsys.readouterr().err.count("Where the time went")) == (2, 1)
 
 
 def test_an_evaluation_after_the_block_does_not_deny_the_trace(warned):
-    profiler = fit(Profiler(folder="run"))
+    profiler = fit(Profiler(cyclic_schedule(), folder="run"))
     list(profiler.iterate(range(9), "val"))
     assert len(report()["traces"]) == 1 and not warned
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from composer_loopprof import Profiler, ProfilerAction, TraceHandler, cyclic_schedule
+from composer_loopprof.record.collectors import COLLECTORS
 from composer_loopprof.record.signals import keeping_signals
 from tests.support.loop import fit, report
 
@@ -40,6 +41,7 @@ def test_a_collection_runs_no_python_code_of_ours_and_is_still_timed():
     called = []
 
     def collect():
+        _alive = [[] for _ in range(500_000)]  # or the collection may be too short to be kept
         others = gc.callbacks[:-1]
         del gc.callbacks[:-1]
         sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_filename))
@@ -51,6 +53,18 @@ def test_a_collection_runs_no_python_code_of_ours_and_is_still_timed():
     fit(Profiler(trace_streams=[], folder="run"), at={4: collect})
     assert not [name for name in called if "composer_loopprof" in name]
     assert report()["streams"]["train"]["garbage_collection"]["max_step"] == 4
+
+
+@pytest.mark.parametrize("collector", COLLECTORS)
+def test_while_the_collectors_start(collector, monkeypatch, warned):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(collector, "start", interrupt)
+    callbacks = gc.callbacks[:]
+    with pytest.raises(KeyboardInterrupt):
+        fit(Profiler(folder="run"))
+    assert not warned and gc.callbacks == callbacks and report()["state"] == "failed"
 
 
 def test_in_the_schedule(stop):
@@ -75,9 +89,9 @@ def test_in_torchs_profiler(stop, method, monkeypatch):
 
     monkeypatch.setattr(torch.profiler.profile, method, interrupted)
     with pytest.raises(stop):
-        fit(Profiler(folder="run"))
+        fit(Profiler(cyclic_schedule(), folder="run"))
     assert not torch.autograd._profiler_enabled()
-    assert len(fit(Profiler(folder="again")).summary().to_dict()["traces"]) == 1
+    assert len(fit(Profiler(cyclic_schedule(), folder="again")).summary().to_dict()["traces"]) == 1
 
 
 TRACING_CODE = re.compile(

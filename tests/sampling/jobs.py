@@ -1,4 +1,7 @@
-"""Slow code for the tests to find. A comment such as `# line: sort` names a line."""
+"""Slow code for the tests to find. A comment such as `# line: sort` names a line.
+
+Under the fixture `planted` it takes planted time, and otherwise real time.
+"""
 
 import sys
 import time
@@ -10,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from composer_loopprof import Profiler
 
+from .planted import PlantedSampler, Slow
+
 VALUES = np.random.default_rng(0).random(100_000)
 
 
@@ -18,14 +23,19 @@ def line(name, file=__file__):
     return next(number for number, text in enumerate(lines, 1) if text.endswith(f"# line: {name}"))
 
 
+def hot_lines(report, **wanted):
+    return [row for row in report["streams"]["train"]["hot_lines"] if wanted.items() <= row.items()]
+
+
 def compute(seconds):
     end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        np.sort(VALUES)  # line: compute
+    real = iter(lambda: time.perf_counter() < end, False)
+    for values in [Slow(seconds)] if PlantedSampler.clock else (VALUES for _ in real):
+        np.sort(values)  # line: compute
 
 
 def wait(seconds):
-    time.sleep(seconds)  # line: wait
+    time.sleep(Slow(seconds, is_waiting=True) if PlantedSampler.clock else seconds)  # line: wait
 
 
 class Rows(Dataset):

@@ -1,9 +1,9 @@
-"""The lines that findings name, on real jobs."""
+"""The lines that findings name, in jobs with planted samples."""
 
+import functools
 import gc
 import json
-import logging
-import time
+import operator
 
 import pytest
 import torch
@@ -13,9 +13,10 @@ from composer_loopprof import Profiler, load
 
 from . import jobs
 from .jobs import Rows, compute, line, train, wait
-from .test_samples import on_linux
+from .planted import Slow, pause, with_a_worker
 
 BATCHES = [torch.ones(4)] * 30
+pytestmark = pytest.mark.usefixtures("planted")
 
 
 def of_kind(report, kind):
@@ -26,24 +27,18 @@ def where(name):
     return {"file": jobs.__file__, "line": line(name), "function": name}
 
 
-@on_linux
 def test_two_slow_lines_share_no_second_and_get_their_own_cures(profiler):
     report = train(profiler, BATCHES, lambda step: (compute(0.02), wait(0.02)))
     found = {finding["subject"]: finding for finding in of_kind(report, "slow_code")}
     assert [found[name]["where"] for name in ("compute", "wait")] == [where("compute"), where("wait")]
     assert "computes in numpy.sort" in found["compute"]["evidence"]
     assert "waits in time.sleep" in found["wait"]["evidence"] and "thread" in found["wait"]["advice"]
-    assert (
-        sum(one["seconds"] for one in found.values())
-        <= report["streams"]["train"]["phases"]["other"]["total_s"]
-    )
+    assert [one["seconds"] for one in found.values()] == pytest.approx([0.6, 0.6], rel=0.04)
 
 
 class Logging(torch.nn.Linear):
     def forward(self, inputs):
-        end = time.perf_counter() + 0.02
-        while time.perf_counter() < end:
-            json.dumps(list(range(2_000)))  # line: dumps
+        json.dumps(Slow(0.02), default=operator.index)  # line: dumps
         return super().forward(inputs)
 
 
@@ -55,15 +50,15 @@ def test_slow_code_inside_the_model_is_found(profiler):
 
 class Arithmetic(torch.nn.Linear):
     def forward(self, inputs):
-        return torch.matmul(super().forward(inputs) @ self.weight, self.weight).softmax(-1)
+        return torch.sum(super().forward(inputs), Slow(0.02))
 
 
 @pytest.mark.parametrize("is_attached", [True, False])
 def test_the_models_arithmetic_is_no_finding(profiler, is_attached):
-    model = Arithmetic(400, 400)
+    model = Arithmetic(4, 4)
     if is_attached:
         profiler.attach(model)
-    for batch in profiler.iterate([torch.ones(400, 400)] * 30):
+    for batch in profiler.iterate(BATCHES):
         model(batch).sum().backward()
     report = profiler.summary().to_dict()
     assert report["streams"]["train"]["hot_lines"] and not of_kind(report, "slow_code")
@@ -77,32 +72,31 @@ def test_work_between_epochs_is_found_with_its_marker(profiler):
     ]
 
 
-def test_growing_pauses_are_counted_from_their_level_without_the_first_ones_warm_up(clock):
+def test_growing_pauses_are_counted_from_their_level_without_the_first_ones_warm_up(planted):
     profiler = Profiler(folder="run", trace_streams=[], sample_stacks=False)
     pauses = iter([30, *range(20, 130, 10)])  # the first would take 10
-    report = train(profiler, BATCHES, epochs=12, between=lambda: clock.advance(next(pauses)))
+    report = train(profiler, BATCHES, epochs=12, between=lambda: planted.advance(next(pauses)))
     [found] = of_kind(report, "slowdown")
     assert found["seconds"] == pytest.approx(sum(range(10, 120, 10)), rel=0.02)
 
 
 @pytest.mark.parametrize("is_sampled", [True, False])
-def test_time_that_no_sample_saw_names_its_marker_and_no_line(often, clock, is_sampled):
+def test_time_that_no_sample_saw_names_its_marker_and_no_line(planted, is_sampled):
     profiler = Profiler(folder="run", trace_streams=[], sample_stacks=is_sampled)
 
     def body(step):
         wait(0.01)
         with profiler.marker("upload"):
-            clock.advance(10)
+            planted.advance(10)
 
     [found] = train(profiler, BATCHES, body)["findings"]
     assert (found["kind"], found["subject"], found["where"]) == ("slow_code", "upload", None)
-    assert found["seconds"] == pytest.approx(300, abs=2)
+    assert found["seconds"] == pytest.approx(300, abs=0.5)
 
 
-@on_linux
 @pytest.mark.parametrize(("work", "says"), [(compute, "computes"), (wait, "waits")])
-def test_input_bound_names_the_workers_line(profiler, work, says):
-    [found] = of_kind(train(profiler, DataLoader(Rows(work, 0.03, 30), num_workers=1)), "input_bound")
+def test_input_bound_names_the_workers_line(profiler, monkeypatch, work, says):
+    [found] = of_kind(train(profiler, with_a_worker(BATCHES, work, 0.03, 0.03, monkeypatch)), "input_bound")
     assert found["where"] == where(work.__name__)
     assert "in the loader's workers" in found["evidence"] and f"which {says} in" in found["evidence"]
 
@@ -120,17 +114,19 @@ def test_a_slowdown_names_the_line_that_grows(profiler):
 @pytest.mark.parametrize("has_callback", [False, True])
 def test_a_call_of_the_garbage_collector_is_one_finding_with_its_line(profiler, request, has_callback):
     def collect(step):
-        gc.collect()  # line: collect
+        gc.collect(0)  # line: collect
 
-    if has_callback:  # a library's, as JAX and Hypothesis have; the samples then land in it
-        gc.callbacks.append(callback := logging.getLogger("unheard").debug)
-        request.addfinalizer(lambda: gc.callbacks.remove(callback))
+    # The samples may land in a library's callback, as JAX and Hypothesis have one.
+    callback = functools.singledispatch(pause) if has_callback else pause
+    gc.disable()
+    gc.callbacks.append(callback)
+    request.addfinalizer(lambda: (gc.callbacks.remove(callback), gc.enable()))
     report = train(profiler, BATCHES[:8], collect)
     assert of_kind(report, "gc_pauses")[0]["where"]["line"] == line("collect", __file__)
     assert not of_kind(report, "slow_code")
 
 
-def test_a_straggler_has_the_line_that_the_other_rank_lacks(often, monkeypatch):
+def test_a_straggler_has_the_line_that_the_other_rank_lacks(planted, monkeypatch):
     for name, value in {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
     for rank in (0, 1):  # in turn, as only their durations are compared
@@ -138,6 +134,6 @@ def test_a_straggler_has_the_line_that_the_other_rank_lacks(often, monkeypatch):
         profiler = Profiler(folder="run", trace_streams=[], quiet=True)
         for _ in profiler.iterate(DataLoader(Rows(wait, 0.04 * rank, 30))):
             compute(0.005)
-            time.sleep(0.04 * (1 - rank))  # stands for the collective
+            planted.advance(0.04 * (1 - rank))  # stands for the collective
     [found] = of_kind(load("run").to_dict(), "straggler")
     assert (found["rank"], found["where"]) == (1, where("wait"))

@@ -76,6 +76,18 @@ def test_a_forked_child_has_the_usual_switch_interval_and_torchs_own_loop(profil
     assert statuses == [0] * 8 and worker._worker_loop is own_loop
 
 
+def test_without_the_gil_no_stack_is_read_and_the_report_says_why(profiler, monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    own_loop = worker._worker_loop
+    with profiler:
+        for _ in profiler.iterate(range(5)):
+            time.sleep(0.02)
+            assert worker._worker_loop is own_loop
+    report = profiler.summary().to_dict()
+    assert not report["streams"]["train"].get("hot_lines")
+    assert any("PYTHON_GIL=1" in sentence for sentence in report["not_checked"])
+
+
 def test_many_short_calls_leave_nothing_behind(profiler):
     def call():
         for _ in profiler.iterate(range(2)):
@@ -120,7 +132,7 @@ def test_a_fault_of_the_sampler_is_one_warning_and_the_timings_are_kept(profiler
 
 def test_source_files_that_hang_cost_only_their_text(profiler, monkeypatch):
     thawed = threading.Event()
-    monkeypatch.setattr(stacks, "source_of", lambda frame: thawed.wait() and "")
+    monkeypatch.setattr(stacks.SourceFiles, "source", lambda *arguments: thawed.wait() and None)
     try:
         stream = train(profiler, [torch.ones(4)] * 10, lambda step: wait(0.02))["streams"]["train"]
     finally:

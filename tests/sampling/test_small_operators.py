@@ -1,34 +1,40 @@
 """Which Python loops count as loops over small operators."""
 
+import ast
+
 import pytest
 import torch
 
-from composer_loopprof.analysis.loops import Loops
+from composer_loopprof.record.sampling.loops import loops_over_data
 
 from .jobs import line, train
+from .planted import Slow, spend
 from .test_findings import of_kind
+
+BATCHES = [torch.ones(100, 4)] * 40
 
 
 class Gate(torch.nn.Linear):
     is_looping = True
 
     def forward(self, rows):
-        if self.is_looping:
-            return torch.stack([row * row.mean().sigmoid() for row in super().forward(rows)])  # line: gate
         rows = super().forward(rows)
-        return rows * rows.mean(1, keepdim=True).sigmoid()
+        rows.register_hook(lambda _: spend(0.002))
+        if self.is_looping:
+            return torch.stack([row * row.mean(Slow(40e-6)).sigmoid() for row in rows])  # line: gate
+        return rows * rows.mean(Slow(0.004)).sigmoid()
 
 
-def test_a_loop_over_rows_is_named(profiler):
-    [found] = of_kind(train(profiler, [torch.ones(1000, 4)] * 40, model=Gate(4, 4)), "small_operators")
+def test_a_loop_over_rows_is_named(profiler, planted):
+    [found] = of_kind(train(profiler, BATCHES, model=Gate(4, 4)), "small_operators")
     assert found["where"] == {"file": __file__, "line": line("gate", __file__), "function": "forward"}
     assert "more in backward" in found["evidence"]
 
 
-def test_the_same_work_on_whole_tensors_is_no_finding(profiler):
+def test_the_same_work_on_whole_tensors_is_no_finding(profiler, planted):
     model = Gate(4, 4)
     model.is_looping = False
-    assert not of_kind(train(profiler, [torch.ones(1000, 4)] * 40, model=model), "small_operators")
+    assert not of_kind(train(profiler, BATCHES, model=model), "small_operators")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +53,5 @@ def test_the_same_work_on_whole_tensors_is_no_finding(profiler):
         ("for batch in loader: model(batch).backward()", False),
     ],
 )
-def test_only_loops_over_data_count(tmp_path, source, is_over_data):
-    (file := tmp_path / "model.py").write_text(source)
-    assert bool(Loops({(str(file), 1): source}).around(str(file), 1)) == is_over_data
+def test_only_loops_over_data_count(source, is_over_data):
+    assert bool(loops_over_data(list(ast.walk(ast.parse(source))))) == is_over_data

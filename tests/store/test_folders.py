@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from composer_loopprof import Profiler, load
+from composer_loopprof import Profiler, cyclic_schedule, load
 from composer_loopprof.traces.pending import Reply
 from composer_loopprof.tracing.saver import Saver
 from tests.support.core import short_run
@@ -23,6 +23,9 @@ def assert_holds(found, expected, path="report"):
     if isinstance(expected, dict):
         for key, value in expected.items():
             assert_holds(found[key], value, f"{path}.{key}")
+    elif path.endswith("hot_lines"):  # their times are estimates, which a later release may refine
+        times = [{(row["file"], row["line"]): row["seconds"] for row in rows} for rows in (found, expected)]
+        assert times[0] == pytest.approx(times[1], abs=0.02), path
     elif isinstance(expected, list):
         for index, pair in enumerate(zip(found, expected, strict=True)):
             assert_holds(*pair, f"{path}[{index}]")
@@ -30,8 +33,9 @@ def assert_holds(found, expected, path="report"):
         assert found == pytest.approx(expected), path
 
 
-@pytest.mark.parametrize("name", ["format1"])
+@pytest.mark.parametrize("name", ["format1", "sampled"])
 def test_a_released_format_opens_whole(name, loopprof):
+    """`expected.json` has the figures that the folder's own release reported. 8375d2e wrote `sampled`."""
     shutil.copytree(FIXTURES / name, "run")
     report = load("run").to_dict()
     assert_holds(report, json.loads(Path("run/expected.json").read_text()))
@@ -40,9 +44,23 @@ def test_a_released_format_opens_whole(name, loopprof):
     assert "finished" in loopprof("status", "run")[1]
 
 
+def test_a_released_run_with_stack_samples_serves_every_command(loopprof):
+    shutil.copytree(FIXTURES / "sampled", "run")
+    found = [
+        (one["kind"], one["where"] and one["where"]["function"]) for one in load("run").to_dict()["findings"]
+    ]
+    assert found == [("input_bound", "__getitem__"), ("slow_code", "log"), ("cpu_starved", None)]
+    assert "time.sleep(0.008)" in loopprof("report", "run")[1]
+    for command in (["report", "--format=html"], ["report", "--format=csv"], ["compare", "run"]):
+        status, output, error = loopprof(*command, "run")
+        assert (status, error) == (0, "") and "train" in output
+    loopprof("merge", "run", "-o", "merged.json")
+    assert steps_in("merged.json") == [11, 12]
+
+
 @pytest.fixture
 def record():
-    short_run(Profiler())
+    short_run(Profiler(cyclic_schedule()))
     [path] = Path("run").rglob("*.record")
     return path
 
@@ -103,7 +121,7 @@ def test_a_moved_folder_opens(record):
 def unfinished(monkeypatch):
     """The files of a cycle whose helper died."""
     monkeypatch.setattr(Saver, "_ask_helper", lambda *_: Reply())
-    short_run(Profiler())
+    short_run(Profiler(cyclic_schedule()))
     return next(Path("run").rglob("*.export"))
 
 

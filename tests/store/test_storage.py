@@ -1,7 +1,9 @@
 """Storage that fails, fills or hangs: the loop goes on, and the record comes back with the storage."""
 
+import asyncio
 import errno
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -10,10 +12,12 @@ from pathlib import Path
 import filelock
 import fsspec
 import pytest
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.store import files, frames
+from composer_loopprof.store.remote import RemoteFolder
 from tests.support.loop import fit, report, steps
 from tests.support.processes import wait_for
 from tests.support.traces import traced_steps
@@ -22,10 +26,9 @@ EVERY_THIRD = cyclic_schedule(warmup=1, active=2, repeat=0)
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch, tmp_path_factory):
+def short_waits(monkeypatch, scratch):
     monkeypatch.setattr("composer_loopprof.record.writer.FLUSH_EVERY_S", 0.01)
     monkeypatch.setattr("composer_loopprof.record.writer._RETRY_FOR_S", 0.2)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("scratch")))
 
 
 def record():
@@ -123,14 +126,14 @@ def freeze(monkeypatch):
 
 @pytest.mark.parametrize("from_the_start", [True, False])
 def test_a_frozen_folder_holds_up_neither_the_loop_nor_its_end(freeze, warned, monkeypatch, from_the_start):
-    monkeypatch.setattr("composer_loopprof.record.recorder.STORAGE_PATIENCE_S", 0.5)
+    monkeypatch.setattr("composer_loopprof.record.call_end.STORAGE_TIMEOUT_S", 0.5)
     if from_the_start:
         freeze()
     profiler = fit(Profiler(EVERY_THIRD, folder="run"), at={} if from_the_start else {1: freeze})
     assert len(warned) == 1 and "does not answer" in warned[0]
     assert profiler.summary().to_dict()["warnings"] == ["the run folder does not answer."]
 
-    monkeypatch.setattr("composer_loopprof.record.recorder.STORAGE_PATIENCE_S", 60)
+    monkeypatch.setattr("composer_loopprof.record.call_end.STORAGE_TIMEOUT_S", 60)
     fit(profiler)  # a later call does not wait again
     freeze.thaw()
     wait_for(lambda: profiler.summary().to_dict()["streams"])
@@ -154,10 +157,35 @@ def test_a_store_that_stops_answering_does_not_hold_up_the_end(warned, monkeypat
             thawed.wait()
 
     fsspec.register_implementation("frozen", Frozen, clobber=True)
-    monkeypatch.setattr("composer_loopprof.tracing.saver.PATIENCE_S", 3)
+    monkeypatch.setattr("composer_loopprof.record.call_end.FILES_TIMEOUT_S", 3)
     fit(Profiler(folder="frozen://run", trace_streams=[]))
     thawed.set()
     assert len(warned) == 1 and "takes too long" in warned[0]
+    assert steps(re.search(r"kept in (\S+)", warned[0])[1]) == 9
+
+
+def test_a_folder_in_the_jobs_own_memory(warned):
+    fit(Profiler(folder="memory://run", trace_streams=[]))
+    assert steps("memory://run") == 9 and not warned
+
+
+def test_the_jobs_own_asynchronous_store_needs_no_shared_loop_and_no_thread_pool(monkeypatch, tmp_path):
+    """The loop would hang a forked worker, and Python closes the pools before the exit's last upload."""
+    stored = {}
+
+    class Own(AsyncFileSystem):
+        protocol = "own"
+
+        async def _put_file(self, local, remote):
+            await asyncio.get_running_loop().getaddrinfo("localhost", 80)
+            stored[remote] = Path(local).read_text()
+
+    fsspec.register_implementation("own", Own, clobber=True)
+    monkeypatch.setattr("fsspec.asyn.loop", [None])
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    Path("file").write_text("content")
+    RemoteFolder("own://bucket", tmp_path).upload(tmp_path / "file")
+    assert stored == {"bucket/file": "content"} and fsspec.asyn.loop == [None]
 
 
 def test_traces_leave_a_reserve_on_a_nearly_full_disk(warned, monkeypatch):
@@ -200,5 +228,5 @@ def test_a_mount_without_locks_still_gets_its_traces(monkeypatch):
 
     monkeypatch.setattr(filelock.FileLock, "acquire", no_locks)
     monkeypatch.setattr(helper, "ask", _answer)  # in this process, where the locks fail
-    fit(Profiler(folder="run"))
+    fit(Profiler(cyclic_schedule(), folder="run"))
     assert traced_steps("run") == [[1, 2, 3, 4]]

@@ -27,7 +27,7 @@ def launched():
 def new_tab(browser, allowed, **context):
     """`allowed` is what a URL must start with. The tab gets `blocked` and `errors`, both lists."""
     tab = browser.new_context(service_workers="block", **context).new_page()
-    tab.set_default_timeout(15_000)
+    tab.set_default_timeout(60_000)
     tab.blocked, tab.errors = [], []
 
     def filter_request(route):

@@ -1,16 +1,16 @@
-"""Driving the core directly, as a host does."""
+"""Driving the core directly, as an adapter does."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
-from composer_loopprof.record.host_info import HostInfo
+from composer_loopprof.record.job_info import JobInfo
 from composer_loopprof.record.passes import Timestamp
 
 
 @contextmanager
-def recorded(profiler, **host_info):
-    with profiler._recorder.record(HostInfo("test", "run", **host_info)) as recording:
-        yield recording
+def recorded(profiler, **job_info):
+    with ExitStack() as stack:
+        yield profiler._recorder.record(stack, JobInfo("test", "run", **job_info))
 
 
 def open_pass(recording, name="train", epoch=0):

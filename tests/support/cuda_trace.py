@@ -7,6 +7,7 @@ from pathlib import Path
 
 from composer_loopprof.traces import trace_file
 from composer_loopprof.traces.digest import digest
+from composer_loopprof.traces.tree import Tree
 
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 LAUNCH_US = 10
@@ -15,10 +16,10 @@ LAUNCH_US = 10
 class CudaTrace:
     """Each method is something that the host does. Times are in microseconds."""
 
-    def __init__(self, rank=None, world_size=2, compute_capability=8):
+    def __init__(self, rank=None, world_size=2, compute_capability=8, card="NVIDIA A100-SXM4-80GB"):
         self.now = self.free_at = 1e9
         self.events = []
-        device = {"id": 0, "computeMajor": compute_capability, "totalGlobalMem": 80 * 10**9}
+        device = {"id": 0, "name": card, "computeMajor": compute_capability, "totalGlobalMem": 80 * 10**9}
         self.header = {"deviceProperties": [device]}
         if rank is not None:
             self.header["distributedInfo"] = {"rank": rank, "world_size": world_size}
@@ -61,6 +62,11 @@ class CudaTrace:
             self.now += host
             self._enqueue("cudaLaunchKernel", "kernel", kernel, length)
 
+    def operator(self, name, length, *shapes, dtype="c10::BFloat16", kernel="kernel", host=0, **arguments):
+        """Launches a kernel from an operator whose inputs are recorded."""
+        self.launch(length, kernel, name, host)
+        self.events[-1]["args"] = {"Input Dims": shapes, "Input type": [dtype] * len(shapes), **arguments}
+
     def all_reduce(self, length):
         with self.span("nccl:all_reduce", "user_annotation"):
             self._enqueue("cudaLaunchKernel", "kernel", "ncclDevKernel_Generic(ncclDevComm*)", length)
@@ -72,6 +78,10 @@ class CudaTrace:
             if waits:
                 self.synchronize("cudaStreamSynchronize")
 
+    def rocm_copy(self, length, call, waits=True):
+        with self.span("aten::to"):
+            self._enqueue(call, "gpu_memcpy", "Memcpy HtoD (Host -> Device)", length, waits)
+
     def item(self):
         with self.span("aten::item"):
             self._enqueue("cudaMemcpyAsync", "gpu_memcpy", "Memcpy DtoH (Device -> Pinned)", 2, True, bytes=4)
@@ -82,14 +92,23 @@ class CudaTrace:
         self.add("cuda_runtime", call, start, self.now - start, correlation=len(self.events) + 1)
 
     def reserve(self, gigabytes):
-        args = {"Device Type": 1, "Total Reserved": gigabytes * 10**9}
-        self.events.append({"ph": "i", "name": "[memory]", "pid": 1, "tid": 1, "ts": self.now, "args": args})
+        size = gigabytes * 10**9
+        for change, in_use in ((size, size), (-size, 0)):
+            totals = {"Total Reserved": size, "Total Allocated": in_use}
+            args = {"Device Type": 1, "Bytes": change, "Addr": 0, **totals}
+            self.events.append(
+                {"ph": "i", "name": "[memory]", "pid": 1, "tid": 1, "ts": self.now, "args": args}
+            )
 
     def content(self):
         return json.dumps({**self.header, "traceEvents": self.events}).encode()
 
+    def tree(self):
+        trace = trace_file.parse(self.content())
+        return Tree(trace.header, trace.events)
+
     def digest(self):
-        return digest(trace_file.parse(self.content()))
+        return digest(self.tree())
 
     def write(self, path="job.pt.trace.json"):
         Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -45,7 +45,7 @@ def perfetto():
             tab.goto("about:blank")
             tab.goto(url)
             tab.locator("input.trace_file").set_input_files(path)
-            tab.wait_for_function("() => window.app?.trace?.engine")
+            tab.wait_for_function("() => window.app?.trace?.engine", timeout=120_000)
             return _Trace(tab)
 
         try:

@@ -16,6 +16,11 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 ROOT = Path(__file__).parents[2]
+_TENSORBOARD = """
+import tensorboard.main, torch_tb_profiler.consts
+torch_tb_profiler.consts.MONITOR_RUN_REFRESH_INTERNAL_IN_SECONDS = 1  # it looks for new runs every 10 s
+tensorboard.main.run_main()
+"""
 
 
 def wait_for(condition, seconds=120):
@@ -37,8 +42,9 @@ def has_ended(pid):
 @contextmanager
 def python(*arguments, env=(), **options):
     """A Python process that can import the tests' modules, and is gone afterwards."""
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
+    # Also beside a test's own path, or the child would run whichever checkout is installed.
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=environment, start_new_session=True, **options) as process:
         try:
@@ -70,7 +76,7 @@ def tensorboard(logdir):
     options = ("--logdir", logdir, "--host=127.0.0.1", "--port=0", "--load_fast=false")
     with (
         tempfile.NamedTemporaryFile() as log,
-        python("-m", "tensorboard.main", *options, env={"NO_GCE_CHECK": "true"}, stderr=log),
+        python("-c", _TENSORBOARD, *options, env={"NO_GCE_CHECK": "true"}, stderr=log),
     ):
         found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", Path(log.name).read_text()))
         yield TensorBoard(found[0])

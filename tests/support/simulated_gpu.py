@@ -10,15 +10,16 @@ from collections import deque
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .simulated_memory import MEMORY_BYTES, UUID, SimulatedMemory
 from .simulated_trace import SimulatedTrace
 
 QUEUE_LENGTH = 1_024
 LAUNCH_S = 10e-6
-MEMORY_BYTES = 80 * 10**9
 ASSERT = "CUDA error: device-side assert triggered"
 _REAL_TIME_SHARE = 0.01
 _BYTES_PER_S = {"Pageable": 5e9, "Pinned": 25e9}
@@ -32,7 +33,10 @@ class SimulatedGpu:
         self.index, self.current = index, 0
         self.is_in_use = is_in_use  # whether the job has put anything on it
         self.is_capturing = self.has_failed = False
-        self.allocated, self.retries, self.megahertz, self.utilization = 10**9, 0, 1_980, 100
+        self.retries, self.megahertz, self.utilization = 0, 1_980, 100
+        self.memory = SimulatedMemory(monkeypatch)
+        # The share by which each launch is slower once kernels have been traced, as with CUPTI attached.
+        self.lasting_slowdown = 0.0
         self.devices_used = set()
         self.events_made = self.events_alive = 0
         self.trace = SimulatedTrace(self, monkeypatch, QUEUE_LENGTH)
@@ -43,6 +47,8 @@ class SimulatedGpu:
         monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
         for name, stand_in in self._cuda_calls().items():
             self._patch(torch.cuda, name, stand_in)
+        self._patch(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=self.utilization))
+        self._patch(pynvml, "nvmlDeviceGetClockInfo", lambda _, clock: self.megahertz)
 
     # What the host does
 
@@ -74,6 +80,7 @@ class SimulatedGpu:
 
     def _enqueue(self, call, category, name, seconds, host_s, **details):
         self._raise_if_failed()
+        host_s *= 1 + self.lasting_slowdown * self.trace.has_attached
         self.sleep(host_s - LAUNCH_S)
         began = self.now()
         room_at = self._queue[0] if len(self._queue) == QUEUE_LENGTH else 0
@@ -97,7 +104,7 @@ class SimulatedGpu:
         """
         self._patch(torch.Tensor, "to", _simulated_to(self))
         self._patch(torch.Tensor, "pin_memory", _pinned)
-        self._patch(torch.Tensor, "backward", _on_another_thread(self, flops_per_s))
+        self._patch(torch.autograd.Variable, "_execution_engine", _threaded_engine(self, flops_per_s))
         return _Operators(self, flops_per_s)
 
     def _cuda_calls(self):
@@ -105,10 +112,7 @@ class SimulatedGpu:
             return lambda device: self.devices_used.add(device) or answer()
 
         def books():
-            sizes = {
-                f"{kind}_bytes": {"all": {"current": self.allocated}} for kind in ("allocated", "reserved")
-            }
-            return {**sizes, "num_alloc_retries": self.retries}
+            return {**self.memory.stats(), "num_alloc_retries": self.retries}
 
         return {
             "Event": _event_class(self),
@@ -121,12 +125,12 @@ class SimulatedGpu:
             "is_current_stream_capturing": lambda: self.is_capturing,
             "get_device_name": on_device(lambda: "simulated"),
             "get_device_properties": on_device(
-                lambda: SimpleNamespace(name="simulated", total_memory=MEMORY_BYTES)
+                lambda: SimpleNamespace(name="simulated", total_memory=MEMORY_BYTES, uuid=UUID)
             ),
-            "memory_reserved": lambda device: self.allocated * (self.is_in_use and device == self.index),
+            "memory_reserved": lambda device: (
+                self.memory.reserved * (self.is_in_use and device == self.index)
+            ),
             "memory_stats_as_nested_dict": on_device(books),
-            "utilization": on_device(lambda: self.utilization),
-            "clock_rate": on_device(lambda: self.megahertz),
             "synchronize": lambda device=None: self.wait("cudaDeviceSynchronize"),
         }
 
@@ -200,17 +204,17 @@ class _Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def _on_another_thread(gpu, flops_per_s):
+def _threaded_engine(gpu, flops_per_s):
     """On CUDA, autograd runs the graph and its hooks on a thread of its own, while the caller waits."""
-    backward = torch.Tensor.backward
+    engine = torch.autograd.Variable._execution_engine
 
-    def replacement(*args, **kwargs):
-        errors = []
+    def run_backward(*args, **kwargs):
+        results, errors = [], []
 
         def run():
             try:
                 with _Operators(gpu, flops_per_s):
-                    backward(*args, **kwargs)
+                    results.append(engine.run_backward(*args, **kwargs))
             except BaseException as error:
                 errors.append(error)
 
@@ -219,8 +223,9 @@ def _on_another_thread(gpu, flops_per_s):
         thread.join()
         if errors:
             raise errors[0]
+        return results[0]
 
-    return replacement
+    return SimpleNamespace(run_backward=run_backward, queue_callback=engine.queue_callback)
 
 
 def _simulated_to(gpu):

@@ -18,7 +18,7 @@ _MARGIN_NS = 20_000
 class SimulatedTrace:
     def __init__(self, gpu, monkeypatch, queue_length):
         self._gpu = gpu
-        self._is_on = False
+        self._is_on = self.has_attached = False
         self._recent_work = deque(maxlen=queue_length)
         profile = torch.profiler.profile
         start, stop, export = profile.start_trace, profile.stop_trace, profile.export_chrome_trace
@@ -29,6 +29,7 @@ class SimulatedTrace:
             self._carried_over = [work for work in self._recent_work if work[3] > self._gpu.now()]
             self._note_the_time()
             start(session)
+            self.has_attached = True  # kineto may attach CUPTI for a session without kernels too
             self._has_kernels, self._is_on = ProfilerActivity.CUDA in session.activities, True
             if self._has_kernels:  # so that torch waits for the GPU as it stops
                 session.profiler.use_device = "cuda"

@@ -6,18 +6,20 @@ from ast import literal_eval
 import pytest
 from pytest import approx
 
-from composer_loopprof.analysis.peaks import peak_flops_of
-from composer_loopprof.traces import trace_file
+from composer_loopprof.analysis.peaks import card_of
 from composer_loopprof.traces.assemble import MODULES
-from composer_loopprof.traces.digest import digest
-from composer_loopprof.traces.trace_file import Event, Trace, raw
+from composer_loopprof.traces.digest import Digest, digest
+from composer_loopprof.traces.pieces import read_tree
+from composer_loopprof.traces.trace_file import Event, raw
+from composer_loopprof.traces.tree import Tree
+from tests.support.cuda_trace import CudaTrace
 
 TRACES = ["compile_triton", "h100_bert_small", "h100_qwen", "h100_timesformer", "mi300_resnet_act_checkpoint"]
 
 
 @pytest.mark.parametrize("name", TRACES)
 def test_rates_of_matrix_products_match_tracelens(gpu_traces, name):
-    model = digest(trace_file.read(str(gpu_traces / "tracelens" / f"{name}.json.gz"))).model
+    model = digest(read_tree(str(gpu_traces / "tracelens" / f"{name}.json.gz"))).model
     rates = {(rate.name, rate.shapes): rate.flops / rate.seconds for rate in model.rates}
     expected = {}
     with (gpu_traces / "tracelens" / "expected" / name / "GEMM.csv").open() as file:
@@ -52,7 +54,10 @@ def test_kernels_count_for_the_module_that_launched_them_also_from_autograds_thr
             *launch(2, back + 2, 300 * (number + 1)),
             *launch(2, back + 4, 900, "ncclDevKernel_AllReduce"),
         ]
-    model = digest(Trace({MODULES: {"": "Net", "a": "A", "b": "B"}}, events)).model
+    tree = Tree({MODULES: {"": "Net", "a": "A", "b": "B"}}, events)
+    products = [(one.module, one.scope.is_backward) for one in tree.device.kernels if one.name == "gemm"]
+    assert products == [("a", False), ("b", False), ("b", True), ("a", True)]
+    model = digest(tree).model
     rows = {
         one.name: (round(one.forward_s * 1e6), round(one.backward_s * 1e6), one.flops)
         for one in model.modules
@@ -61,19 +66,74 @@ def test_kernels_count_for_the_module_that_launched_them_also_from_autograds_thr
     assert model.counted_s / model.operators_s == approx(0.25)
 
 
+QUERY, PACKED = [2, 64, 4, 16], [128, 4, 16]  # two sequences of 64 positions, with four heads
+ATTENTION = 4 * 2 * 4 * 64 * 64 * 16
+
+
 @pytest.mark.parametrize(
-    ("name", "teraflops"),
+    ("operator", "shapes", "flops"),
     [
-        ("NVIDIA H100 80GB HBM3", 989),
-        ("NVIDIA H100 PCIe", 756),
-        ("NVIDIA A100-SXM4-80GB", 312),
-        ("Tesla V100-SXM2-16GB", 125),
-        ("NVIDIA L4", 121),
-        ("NVIDIA L40S", 362),
-        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
-        ("NVIDIA RTX A1000", None),
-        ("NVIDIA A10G", None),
+        ("_grouped_mm", [[100, 8], [4, 8, 16], [4]], 2 * 100 * 8 * 16),
+        ("_grouped_mm", [[8, 100], [100, 16], [4]], 2 * 100 * 8 * 16),
+        ("_grouped_mm", [[4, 16, 8], [8, 100], [4]], 2 * 100 * 8 * 16),
+        ("_scaled_grouped_mm_v2", [[4, 25, 8], [4, 8, 16]], 2 * 100 * 8 * 16),
+        ("_scaled_mm_v2", [[100, 8], [8, 16], [[1], [1]]], 2 * 100 * 8 * 16),
+        ("_flash_attention_forward", [*[QUERY] * 3, [], []], ATTENTION),
+        ("_flash_attention_forward", [*[PACKED] * 3, [3], [3]], ATTENTION),
+        ("_flash_attention_backward", [*[PACKED] * 5, [4, 128], [3], [3]], 2 * ATTENTION),
+        ("_efficient_attention_forward", [*[[1, *PACKED]] * 3, [], [3], [3]], ATTENTION),
+        ("_efficient_attention_backward", [*[QUERY] * 4, [], QUERY, [], []], 2 * ATTENTION),
     ],
 )
-def test_peaks(name, teraflops):
-    assert peak_flops_of(name) == (teraflops and teraflops * 1e12)
+def test_the_flops_of_operators_that_only_a_gpu_fuses(operator, shapes, flops):
+    call = Event("X", f"aten::{operator}", "cpu_op", 1, 1, 0, 10, args=raw({"Input Dims": shapes}))
+    assert digest(Tree({}, [call])).model.flops == flops
+
+
+@pytest.mark.parametrize(
+    ("name", "teraflops", "gigabytes"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989, 3350),
+        ("NVIDIA H100 PCIe", 756, 2000),
+        ("NVIDIA GH200 480GB", 989, 4000),
+        ("NVIDIA H20", 148, 4000),
+        ("NVIDIA B300 SXM6 AC", 2250, 8000),
+        ("NVIDIA GB300", 2500, 8000),
+        ("NVIDIA A100-SXM4-80GB", 312, 2039),
+        ("NVIDIA A100-SXM4-40GB", 312, 1555),
+        ("NVIDIA RTX A6000", 154.85, 768),
+        ("Tesla V100-SXM2-16GB", 125, 900),
+        ("Tesla V100S-PCIE-32GB", 130, 1134),
+        ("NVIDIA L4", 121, 300),
+        ("NVIDIA L40S", 362, 864),
+        ("AMD Instinct MI250X/MI250", 191.5, 1600),
+        ("AMD Instinct MI355X", 2500, 8000),
+    ],
+)
+def test_the_limits_of_a_card(name, teraflops, gigabytes):
+    card = card_of(name)
+    rates = card.flops_per_s
+    assert (rates["half"], card.bytes_per_s) == approx((teraflops * 1e12, gigabytes * 1e9))
+    assert rates["half"] > rates["tf32"] >= rates["float"] >= rates["double"] > 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NVIDIA A100-SXM4-40GB MIG 1g.5gb",
+        "NVIDIA A10-4Q",
+        "NVIDIA H100-1-10C",
+        "GRID A100D-10C",
+        "NVIDIA RTX A1000",
+        "NVIDIA A10G",
+        None,
+    ],
+)
+def test_a_slice_or_an_unknown_card_has_no_limits(name):
+    assert card_of(name) is None
+
+
+def test_a_digest_names_the_card():
+    trace = CudaTrace(card="NVIDIA L4")
+    trace.launch(100)
+    assert Digest.merge([trace.digest()] * 2).gpu_detail.device_name == "NVIDIA L4"

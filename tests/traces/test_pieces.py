@@ -1,4 +1,4 @@
-"""A trace that is read piece by piece has the digest of one that is read whole."""
+"""A trace that is read piece by piece has the tree of one that is read whole."""
 
 import gc
 import gzip
@@ -12,6 +12,7 @@ from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.traces import pieces, trace_file
 from composer_loopprof.traces.digest import digest
 from composer_loopprof.traces.folder import digest_file
+from composer_loopprof.traces.tree import Tree
 from tests.support.traces import trace_paths
 
 
@@ -41,17 +42,19 @@ FORMS = {
 }
 
 
-def test_each_form_gives_the_same_digest(text):
+def test_each_form_gives_the_same_arguments_and_digest(text):
     for name, form in FORMS.items():
         Path("trace.json.gz").write_bytes(gzip.compress(form(text).encode()))
-        whole = digest(trace_file.read("trace.json.gz"))
-        assert whole.operators and digest(pieces.read_for_digest("trace.json.gz")) == whole, name
+        trace = trace_file.read("trace.json.gz")
+        whole, pieced = Tree(trace.header, trace.events), pieces.read_tree("trace.json.gz")
+        assert whole.calls and [span.args for span in pieced.spans] == [span.args for span in whole.spans]
+        assert digest(pieced) == digest(whole), name
 
 
 def test_a_file_that_is_cut_short_is_refused_by_name(text):
     Path("cut.json").write_text(text[: len(text) // 2])
     with pytest.raises(ValueError, match=r"cut\.json cannot be read as a trace"):
-        pieces.read_for_digest("cut.json")
+        pieces.read_tree("cut.json")
 
 
 def test_reading_leaves_the_garbage_collector_on_even_if_it_fails():
@@ -66,4 +69,4 @@ def test_damaged_compression_is_refused_by_name(text):
     for content in (packed[:-100], packed[:10] + b"\xff" * 50 + packed[60:], packed[:-8] + bytes(8)):
         Path("bad.json.gz").write_bytes(content)
         with pytest.raises(ValueError, match=r"bad\.json\.gz cannot be read as a trace"):
-            pieces.read_for_digest("bad.json.gz")
+            pieces.read_tree("bad.json.gz")

@@ -7,7 +7,7 @@ import torch
 
 from composer_loopprof import Profiler, ProfilerAction, cyclic_schedule
 from tests.support.loop import fit, report
-from tests.support.traces import assert_nested, names, steps_in, trace_paths, traced_steps
+from tests.support.traces import assert_nested, names, read_json, steps_in, trace_paths, traced_steps
 
 
 def expected_cycles(skip_first, wait, warmup, active, repeat, length, total):
@@ -66,7 +66,7 @@ def test_torchs_schedule_counts_across_epochs():
 
 
 def test_an_evaluation_after_the_block_gives_no_warning(warned):
-    profiler = fit(Profiler(folder="run"))
+    profiler = fit(Profiler(cyclic_schedule(), folder="run"))
     list(profiler.iterate(range(3), stream="val"))
     assert traced_steps("run") == [[1, 2, 3, 4]] and not warned
 
@@ -106,8 +106,21 @@ def test_ranks_that_the_job_lacks_say_why(warned):
 
 
 def test_markers_only():
-    fit(Profiler(torch_prof=False, folder="run"))
+    fit(Profiler(cyclic_schedule(), torch_prof=False, folder="run"))
     [path] = trace_paths("run")
     assert steps_in(path) == [1, 2, 3, 4] and names(path, "phase").count("forward") == 4
     assert not any(name.startswith("aten::") for name in names(path))
     assert_nested(path)
+
+
+@pytest.mark.parametrize("with_stack", [False, True])
+def test_a_trace_has_its_memory_events_with_and_without_torchs_cheaper_stop(with_stack):
+    profiler = Profiler(cyclic_schedule(active=1), folder="run", torch_prof_with_stack=with_stack)
+    with profiler:
+        for _ in profiler.iterate(range(3)):
+            torch.ones(1234, dtype=torch.uint8)
+    [path] = trace_paths("run")
+    sizes = [
+        event["args"]["Bytes"] for event in read_json(path)["traceEvents"] if event["name"] == "[memory]"
+    ]
+    assert {1234, -1234} <= set(sizes) and "aten::ones" in names(path)

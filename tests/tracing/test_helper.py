@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from composer_loopprof import Profiler, TraceHandler, cyclic_schedule
+from composer_loopprof.traces.pending import Reply, Request
 from composer_loopprof.tracing.helper_process import helper
 from tests.support.loop import fit, report
 from tests.support.processes import wait_for
@@ -30,14 +31,14 @@ def helpers():
 
 
 def test_calls_and_profilers_share_one():
-    fit(fit(Profiler(folder="run")))
+    fit(fit(Profiler(cyclic_schedule(), folder="run")))
     first = helpers()
-    fit(Profiler(folder="other"))
+    fit(Profiler(cyclic_schedule(), folder="other"))
     assert len(first) == 1 and helpers() == first
 
 
 def test_it_gives_way_to_the_job_and_gets_no_signal_for_the_jobs_group():
-    fit(Profiler(folder="run"))
+    fit(Profiler(cyclic_schedule(), folder="run"))
     [process] = helpers()
     assert process.nice() == min(19, psutil.Process().nice() + 10)
     assert os.getsid(process.pid) == os.getsid(0)  # between sessions, Linux may ignore that priority
@@ -75,9 +76,9 @@ def test_a_fork_while_it_starts(monkeypatch):
                 os._exit(0)
 
     monkeypatch.setattr(subprocess.os, "pipe", slow_pipe)
-    monkeypatch.setattr("composer_loopprof.tracing.saver.PATIENCE_S", 60)
+    monkeypatch.setattr("composer_loopprof.record.call_end.FILES_TIMEOUT_S", 60)
     try:
-        fit(Profiler(folder="run"), at={0: fork})
+        fit(Profiler(cyclic_schedule(), folder="run"), at={0: fork})
     finally:
         os.kill(children[0], 9)
         os.waitpid(children[0], 0)
@@ -90,7 +91,7 @@ def test_whatever_is_printed_at_its_start(monkeypatch):
     Path("python").chmod(0o755)
     monkeypatch.setenv("PYTHONPATH", os.getcwd())
     monkeypatch.setattr(sys, "executable", os.path.abspath("python"))
-    fit(Profiler(folder="run"))
+    fit(Profiler(cyclic_schedule(), folder="run"))
     assert traced_steps("run") == [[1, 2, 3, 4]]
 
 
@@ -98,7 +99,7 @@ def test_whatever_the_working_directory_holds(monkeypatch):
     for module in ("signal", "random", "msgspec"):
         Path(f"{module}.py").write_text("raise SystemExit(1)")
     monkeypatch.setattr(sys, "path", ["", *sys.path])
-    fit(Profiler(folder="run"))
+    fit(Profiler(cyclic_schedule(), folder="run"))
     assert traced_steps("run") == [[1, 2, 3, 4]]
 
 
@@ -106,7 +107,7 @@ def test_a_working_directory_that_is_gone(tmp_path, warned):
     Path("gone").mkdir()
     os.chdir("gone")
     os.rmdir(tmp_path / "gone")
-    fit(Profiler(folder=tmp_path / "run"))
+    fit(Profiler(cyclic_schedule(), folder=tmp_path / "run"))
     assert len(report(tmp_path / "run")["traces"]) == 1 and not warned
 
 
@@ -131,10 +132,13 @@ def test_a_job_that_is_saving_is_still_running(loopprof):
         def process_chrome_json_trace_file(self, filepath):
             seen.append(wait_for(lambda: "saving traces" in (text := loopprof("status", "run")[1]) and text))
 
-    fit(Profiler(trace_handlers=Slow(), folder="run"))
+    fit(Profiler(cyclic_schedule(), trace_handlers=Slow(), folder="run"))
     assert "running" in seen[0] and "finished" in loopprof("status", "run")[1]
 
 
-def test_the_helper_starts_without_numpy_whose_threads_would_take_the_jobs_cores():
-    program = "import sys, composer_loopprof.traces.helper; print({'numpy', 'torch'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the helper's libraries from /proc")
+def test_the_helper_has_no_torch_and_no_threads_that_would_take_the_jobs_cores():
+    assert helper.ask(Request("/nowhere/loopprof/pending/missing.job")) != Reply()
+    process = psutil.Process(helper.start().pid)
+    assert not [library for library in process.memory_maps() if "libtorch" in library.path]
+    assert process.num_threads() <= 3  # its own, and its timers for leaving: a cancelled one and the next

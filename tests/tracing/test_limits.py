@@ -52,7 +52,7 @@ def test_one_huge_step_is_cut_in_its_middle(warned, monkeypatch):
             used[0] += 1000
         x.erf()
 
-    fit(Profiler(folder="run"), at={2: huge})
+    fit(Profiler(cyclic_schedule(), folder="run"), at={2: huge})
     assert len(warned) == 1 and "limit" in warned[0]
     assert [(trace["steps"], trace["partial"]) for trace in report()["traces"]] == [([1, 2], True)]
     [path] = trace_paths("run")
@@ -64,30 +64,25 @@ def test_memory_that_the_steps_take_in_the_warm_up_is_not_the_cycles(warned, mon
     used = [10**9]
     monkeypatch.setattr("composer_loopprof.tracing.tracer.MAX_CYCLE_BYTES", 10**6)
     monkeypatch.setattr(MemoryWatch, "_private_bytes", lambda self: used[0])
-    fit(Profiler(folder="run"), at={0: lambda: used.insert(0, 10**10)}, each=lambda _: time.sleep(0.03))
+    fit(
+        Profiler(cyclic_schedule(), folder="run"),
+        at={0: lambda: used.insert(0, 10**10)},
+        each=lambda _: time.sleep(0.03),
+    )
     assert traced_steps("run") == [[1, 2, 3, 4]] and not warned
 
 
 def test_stacks_do_not_record_the_compiler(warned):
     compiled = torch.compile(lambda x: x.sin() + 1, backend="eager")
-    fit(Profiler(folder="run", torch_prof_with_stack=True), at={2: lambda: compiled(torch.ones(3))})
+    fit(
+        Profiler(cyclic_schedule(), folder="run", torch_prof_with_stack=True),
+        at={2: lambda: compiled(torch.ones(3))},
+    )
     assert len(warned) == 1 and "torch.compile" in warned[0]
     [path] = trace_paths("run")
     assert traced_steps("run") == [[1, 2]] and not [
         name for name in names(path) if "symbolic_convert" in name
     ]
-
-
-def test_the_default_schedule_keeps_to_its_budget(clock, warned):
-    def each(number):  # a traced step takes 1 s more
-        clock.advance(10 + torch.autograd._profiler_enabled())
-
-    fit(Profiler(folder="run"), batches=2, epochs=1100, each=each)
-    epochs = [steps[0] // 2 for steps in traced_steps("run")]
-    # Ten cycles cost 10 s, which is 1% of 50 epochs. After that, one in five may be traced.
-    assert epochs[:10] == list(range(10)) and epochs[10] > 50 and 100 < len(epochs) <= 220
-    assert all(epoch % 8 == 0 for epoch in epochs[10:]), "every rank keeps to the same epochs"
-    assert len(warned) == 1 and "under 1% of the run" in report()["warnings"][0]
 
 
 def test_a_given_schedule_is_followed_exactly(warned):

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from composer_loopprof import Profiler, cyclic_schedule
-from composer_loopprof.views.modules import costliest, modules_line
+from composer_loopprof.analysis.modules import costliest
+from composer_loopprof.views.modules import modules_line
 
 DELAY_S = 0.05
 
@@ -209,6 +210,39 @@ def test_a_transformer_has_the_closed_forms_flops(autocast):
     assert stream["throughput"]["flops_per_step"] == batch * length * per_token
     assert stream["throughput"]["mfu"] is None and 0 < stream["flop_count"]["uncounted_share"] < 1
     assert "1.layers.*.self_attn" in [row.name for row, _ in costliest(stream["modules"], 8)]
+
+
+def test_a_forward_that_compiled_code_computes_again_is_not_counted():
+    def run(inputs):
+        return checkpoint(model, inputs, use_reentrant=False)
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8), nn.GELU())
+    stream = profiled(model, torch.ones(4, 8, requires_grad=True), torch.compile(run, backend="aot_eager"))
+    assert sum(row["count"] for row in stream["flop_count"]["rates"]) == 8
+    assert stream["throughput"]["flops_per_step"] == 6 * 512
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_the_optimizers_products_are_not_the_models(has_closure):
+    class Orthogonal(torch.optim.Optimizer):
+        def step(self, closure=lambda: None):
+            closure()
+            model.weight.grad @ model.weight.grad
+
+    def train():
+        model(torch.ones(4, 8)).sum().backward()
+
+    model = nn.Linear(8, 8)
+    optimizer = Orthogonal(model.parameters(), {})
+    with Profiler(cyclic_schedule(warmup=1, active=1), folder="run", quiet=True) as profiler:
+        profiler.attach(model, optimizer=optimizer)
+        for _ in profiler.iterate(range(3)):
+            if has_closure:
+                optimizer.step(train)
+            else:
+                train()
+                optimizer.step()
+    assert profiler.summary().to_dict()["streams"]["train"]["throughput"]["flops_per_step"] == 2 * 512
 
 
 def test_unlike_layers_of_one_sequential_are_told_apart():

@@ -1,6 +1,7 @@
 """`auto_schedule`: one trace after start-up, and more only within the budget."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -53,12 +54,14 @@ def test_a_very_short_job_is_told_why_it_has_no_trace(warned):
 
 def test_a_week_leaves_half_of_the_budget_and_has_few_traces():
     step_ns, cycle_ns, steps = 2 * 10**9, 20 * 10**9, 7 * 24 * 1800
-    schedule, pacing, is_taken, cycles, spent = auto_schedule(), Pacing(), False, [], 0
+    schedule, pacing, cycles, spent = auto_schedule(), Pacing(lambda: None, print), [], 0
+    train = SimpleNamespace(gap=SimpleNamespace(stream=0), steps_before=0, planned_steps=None)
     for step in range(steps):
-        action, phases = schedule.action_at(step), no_time()
-        if action is ProfilerAction.WARMUP and (is_taken := pacing.allows_cycle(0, schedule.budget)):
+        train.steps, phases = step, no_time()
+        action = pacing.action(schedule, train, on_gpu=True, attaches_cupti=False)
+        if action is ProfilerAction.WARMUP:
             cycles.append(step)
-        is_traced = is_taken and action is not ProfilerAction.SKIP
+        is_traced = action is not ProfilerAction.SKIP
         extra = cycle_ns // 3 * is_traced
         phases[PHASE["forward"].phase], spent = step_ns + extra, spent + extra
         pacing.observe(Row(0, 0, step, TRACED * is_traced, 0, phases, []))
@@ -103,6 +106,32 @@ def test_the_stated_cost_has_the_wait_at_the_end(clock):
             clock.advance(100)
 
     profiler = Profiler(trace_handlers=Slow(), folder="run")
-    fit(profiler)
+    fit(profiler, 10)
     cost = load("run").to_dict()["overhead"]
     assert 100 <= cost["start_and_end_s"] <= cost["total_s"] < 150 and cost["share"] <= 1
+
+
+def act_in_a_loop(profiler, steps, calls, spend, microbatches=1):
+    model = torch.nn.Sequential(*(torch.nn.Identity() for _ in range(8)), torch.nn.Linear(1, 1))
+    profiler.attach(model)
+    for _ in profiler.iterate(range(steps)):
+        for _ in range(microbatches):
+            sum(model(torch.ones(1)) for _ in range(calls // microbatches)).backward()
+        spend()
+
+
+def test_a_step_of_many_model_calls_waits_until_the_budget_covers_its_trace(clock, warned):
+    # A trace of 1,000 calls is expected to take 0.3 s, which is half a percent of 24 steps.
+    act_in_a_loop(auto(), 35, 100, lambda: clock.advance(2.5))
+    assert traced_steps("run") == [[33]] and not warned
+
+
+def test_a_run_that_is_too_short_for_that_says_so(warned):
+    act_in_a_loop(auto(1e-9), 11, 100, lambda: None)
+    assert traced_steps("run") == [] and not warned
+    assert any("calls the model so often" in line for line in report()["not_checked"])
+
+
+def test_microbatches_are_not_such_calls():
+    act_in_a_loop(auto(1e-9), 11, 100, lambda: None, microbatches=20)
+    assert traced_steps("run") == [[9]]

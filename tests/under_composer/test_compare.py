@@ -10,7 +10,7 @@ class Plots(At):
     pass
 
 
-def test_two_runs_of_one_job_pass_and_a_regression_of_a_fifth_fails(clock, loopprof):
+def test_two_runs_of_one_job_pass_and_a_regression_of_a_fifth_fails(clock, loopprof, on_a_free_machine):
     def train(folder, *callbacks):
         profiler = Profiler(folder=folder, torch_prof=False)
         trainer(

@@ -26,13 +26,13 @@ def test_traces_hold_exactly_the_active_batches(numbers, length, total, sized):
 
 def test_a_stop_by_a_callback_saves_a_partial_cycle():
     stop = At("batch_end", lambda state: state.timestamp.batch == 3 and state.stop_training())
-    trainer(Profiler(), 10, callbacks=[stop]).fit()
+    trainer(Profiler(cyclic_schedule()), 10, callbacks=[stop]).fit()
     assert [(t["steps"], t["partial"]) for t in load("run").to_dict()["traces"]] == [([1, 2], True)]
 
 
 def test_an_evaluation_inside_a_cycle_stays_out_of_its_steps():
     batches = loader(2, on=lambda _: torch.ones(1).erfinv())
-    trainer(Profiler(), eval_dataloader=batches, eval_interval="2ba").fit()
+    trainer(Profiler(cyclic_schedule()), eval_dataloader=batches, eval_interval="2ba").fit()
     [path] = trace_paths("run")
     assert steps_in(path) == [1, 2, 3, 4]
     assert "aten::erfinv" not in names(path)
@@ -53,5 +53,5 @@ def test_the_streams_of_the_call_are_traced():
 
 
 def test_a_named_evaluator_is_traced_inside_fit():
-    trainer(Profiler(trace_streams=["eval"]), eval_dataloader=loader(6)).fit()
+    trainer(Profiler(cyclic_schedule(), trace_streams=["eval"]), eval_dataloader=loader(6)).fit()
     assert [trace["stream"] for trace in load("run").to_dict()["traces"]] == ["eval"]

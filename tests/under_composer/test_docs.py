@@ -1,4 +1,4 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The docs' examples run, their links lead somewhere, and the API reference is up to date."""
 
 import re
 import shlex
@@ -8,6 +8,7 @@ import pytest
 
 from composer_loopprof import load
 from composer_loopprof.cli.main import main
+from scripts import write_api_reference
 from tests.support.composer_job import Model, loader
 from tests.support.processes import ROOT
 
@@ -47,3 +48,18 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [path for folder in ("composer_loopprof", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in files for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    written = write_api_reference.PAGE.read_text()
+    assert written == write_api_reference.page(), "run scripts/write_api_reference.py"

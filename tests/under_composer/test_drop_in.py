@@ -139,7 +139,8 @@ def test_composers_own_schedule_actions_and_handler():
 def test_placeholders():
     name = "{run_name}-r{rank}of{world_size}-l{local_rank}-n{node_rank}"
     name += "-ep{epoch}-{batch_in_epoch}-s{sample}.json"
-    trainer(Profiler(torch_prof_folder="traces", torch_prof_filename=name), max_duration="2ep").fit()
+    profiler = Profiler(cyclic_schedule(), torch_prof_folder="traces", torch_prof_filename=name)
+    trainer(profiler, max_duration="2ep").fit()
     assert files("traces") == ["run-r0of1-l0-n0-ep0-5-s5.json", "run-r0of1-l0-n0-ep1-5-s11.json"]
 
 

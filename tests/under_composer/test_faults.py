@@ -17,7 +17,7 @@ def test_a_step_that_an_exception_cuts_short_is_traced_and_not_counted(error, wa
             raise error
 
     with pytest.raises(type(error)) as raised:
-        trainer(Profiler(), callbacks=[At("after_forward", fail)]).fit()
+        trainer(Profiler(cyclic_schedule()), callbacks=[At("after_forward", fail)]).fit()
     assert raised.value is error and error.__context__ is None and not warned
     report = load("run").to_dict()
     assert [(trace["steps"], trace["partial"]) for trace in report["traces"]] == [([1, 2, 3], True)]

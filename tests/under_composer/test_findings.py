@@ -5,8 +5,10 @@ import gc
 import pytest
 
 from benchmarks import findings as causes
-from composer_loopprof import Profiler, load
+from composer_loopprof import Profiler, cyclic_schedule, load
 from tests.support.composer_job import At, loader, trainer
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 
 @pytest.fixture
@@ -15,7 +17,7 @@ def delay(clock):
 
 
 def untraced(**arguments):
-    job = trainer(Profiler(torch_prof=False), **{"batches": 40, **arguments})
+    job = trainer(Profiler(cyclic_schedule(), torch_prof=False), **{"batches": 40, **arguments})
     job.fit()
     return job
 
@@ -33,7 +35,7 @@ def test_a_planted_cause_is_the_only_finding(delay, cause, capsys):
     (finding,) = report()["findings"]
     assert (finding["kind"], finding["subject"]) == (cause.__name__, subject)
     assert finding["seconds"] == pytest.approx(delay.total_s, rel=0.1)
-    assert f"1. {cause.__name__}" in capsys.readouterr().out
+    assert f"1. {cause.__name__}" in capsys.readouterr().err
 
 
 def test_collections_are_not_blamed_on_the_callback_they_interrupt(delay):

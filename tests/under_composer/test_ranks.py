@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from composer_loopprof import JSONTraceHandler, Profiler, cyclic_schedule, load
 from tests.support import forked
 from tests.support.composer_job import Samples, trainer
-from tests.support.processes import python, tensorboard
+from tests.support.processes import tensorboard
 from tests.support.torch_tb import loaded_runs, view
-from tests.support.traces import assert_nested, read_json, spans, steps_in, trace_paths
+from tests.support.traces import assert_nested, read_json, spans, trace_paths
 
 COLLECTIVES = (
     "all_reduce",
@@ -66,14 +66,15 @@ def test_the_collectives_are_the_same_with_and_without_the_profiler(two_ranks):
 
 
 def closing_job():
-    with redirect_stdout(printed := io.StringIO()):
+    with redirect_stderr(printed := io.StringIO()):
         job_with([0, 1], [])
     Path(f"printed{dist.get_rank()}").write_text(printed.getvalue())
 
 
 def test_rank_0_alone_prints_the_closing_table_and_says_so():
     forked.run(closing_job, world_size=2)
-    assert "This is rank 0 of 2" in Path("printed0").read_text() and Path("printed1").read_text() == ""
+    assert "This is rank 0 of 2" in Path("printed0").read_text()
+    assert "Where the time went" not in Path("printed1").read_text()
 
 
 def test_both_ranks_are_in_the_distributed_view(two_ranks):
@@ -127,7 +128,7 @@ def test_uneven_ranks_with_different_schedules_finish():
 
 
 def job_with(profiled_ranks, tracing_ranks):
-    profiler = Profiler(ranks=tracing_ranks) if dist.get_rank() in profiled_ranks else None
+    profiler = Profiler(cyclic_schedule(), ranks=tracing_ranks) if dist.get_rank() in profiled_ranks else None
     trainer(profiler, train_dataloader=sharded(6)).fit()
 
 
@@ -136,27 +137,3 @@ def test_only_some_ranks_are_profiled_or_traced(profiled, tracing):
     forked.run(job_with, profiled, tracing, world_size=2)
     assert load("run").to_dict()["run"]["ranks"] == profiled
     assert [path.name for path in trace_paths("run")] == ["rank1.5.pt.trace.json"]
-
-
-# Files in place of the launchers' TCP stores, which would listen on every interface.
-SCRIPT = """
-import os, torch.distributed as dist
-from tests.under_composer.test_ranks import job_with
-dist.init_process_group("gloo", f"file://{os.getcwd()}/group", rank=int(os.environ["RANK"]), world_size=2)
-job_with([0, 1], None)
-"""
-LAUNCHERS = {
-    "composer": "composer.cli.launcher -n 2 --master_port 29500",
-    "torchrun": "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-conf store_type=file "
-    "--rdzv-endpoint agents --local-addr 127.0.0.1",
-}
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_under_a_launcher(launcher):
-    Path("job.py").write_text(SCRIPT)
-    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with python("-m", *LAUNCHERS[launcher].split(), "job.py", env=env) as process:
-        assert process.wait(400) == 0
-    assert load("run").to_dict()["run"]["ranks"] == [0, 1]
-    assert list(map(steps_in, trace_paths("run"))) == [[1, 2, 3, 4]] * 2

@@ -35,6 +35,7 @@ def test_under_its_launcher_ours_joins_a_trainer_or_takes_the_place_of_composers
     assert [steps("run", rank=rank) for rank in (0, 1)] == [{"train": 3}] * 2
 
     assert traces.traced_steps("theirs") == [[3, 4]] * 2
+    assert load("second").to_dict()["run"]["ranks"] == [0, 1]
     assert Path("markers/merged_trace.json").exists()
     (marker,) = load("second").to_dict()["streams"]["train"]["markers"]
     assert (marker["name"], marker["count"]) == ("mine", 6)

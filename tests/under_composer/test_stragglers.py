@@ -11,8 +11,9 @@ from composer_loopprof import Profiler, load
 from tests.support import forked
 from tests.support.composer_job import At, Samples, trainer
 
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
+
 STEPS, DELAY_S = 20, 0.08
-PLACES = ("data", "forward", "callbacks")
 
 
 def delay_in(wanted, rank):
@@ -42,9 +43,16 @@ def plain_job(folder, on):
             on("other")
 
 
+# The loop, the place of the delay, and the number of ranks.
 JOBS = [
-    *((composer_job, place) for place in (*PLACES, None)),
-    *((plain_job, place) for place in ("data", "forward", "other", None)),
+    (composer_job, "data", 2),
+    (composer_job, "forward", 4),
+    (composer_job, "callbacks", 2),
+    (composer_job, None, 4),
+    (plain_job, "data", 4),
+    (plain_job, "forward", 2),
+    (plain_job, "other", 4),
+    (plain_job, None, 2),
 ]
 
 
@@ -53,21 +61,22 @@ def late_rank(place, world_size):
 
 
 def all_jobs():
-    for job, place in JOBS:
-        job(f"{job.__name__}-{place}", delay_in(place, late_rank(place, dist.get_world_size())))
+    for job, place, world_size in JOBS:
+        if world_size == dist.get_world_size():
+            job(f"{job.__name__}-{place}", delay_in(place, late_rank(place, world_size)))
 
 
-@pytest.fixture(scope="module", params=[2, 4])
-def runs(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("ranks"))
-        forked.run(all_jobs, world_size=request.param)
-    return folder, request.param
+        for world_size in (2, 4):
+            forked.run(all_jobs, world_size=world_size)
+    return folder
 
 
-@pytest.mark.parametrize(("job", "place"), JOBS)
-def test_the_late_rank_and_its_phase_are_named_and_equal_ranks_are_not(runs, job, place):
-    folder, world_size = runs
+@pytest.mark.parametrize(("job", "place", "world_size"), JOBS)
+def test_the_late_rank_and_its_phase_are_named_and_equal_ranks_are_not(folder, job, place, world_size):
     found = load(folder / f"{job.__name__}-{place}").to_dict()["findings"]
     stragglers = [(f["rank"], f["subject"]) for f in found if f["kind"] == "straggler"]
     if place is None:

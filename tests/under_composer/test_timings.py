@@ -10,8 +10,10 @@ from composer.loggers import InMemoryLogger
 from pytest import approx
 from torch.utils.data import DataLoader, DistributedSampler
 
-from composer_loopprof import Profiler, ProfilerAction, load
+from composer_loopprof import Profiler, ProfilerAction, cyclic_schedule, load
 from tests.support.composer_job import At, Samples, loader, trainer
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 DELAYS = {"data": 100, "forward": 200, "loss": 300, "backward": 400, "optimizer": 500, "a": 600, "b": 700}
 
@@ -119,7 +121,7 @@ def test_a_rows_statistics(clock):
 
 def test_traced_steps_count_in_totals_and_not_in_percentiles(clock):
     slow = At("batch_start", lambda state: clock.advance(1000 if state.timestamp.batch < 5 else 100))
-    trainer(Profiler(), 7, callbacks=[slow]).fit()
+    trainer(Profiler(cyclic_schedule()), 7, callbacks=[slow]).fit()
     row = load("run").to_dict()["streams"]["train"]["phases"]["callbacks"]
     assert (row["total_s"], row["p99_s"]) == approx((5200, 100), rel=0.02)
 
@@ -164,8 +166,8 @@ def test_each_pass_goes_to_the_loggers_and_the_log(clock, caplog):
 
 
 def test_the_closing_table_and_command(capsys):
-    trainer(Profiler(), run_name="my run").fit()
-    printed = capsys.readouterr().out
+    trainer(Profiler(cyclic_schedule()), run_name="my run").fit()
+    printed = capsys.readouterr().err
     assert "train: 6 steps" in printed and "backward" in printed
     assert shlex.split(printed.splitlines()[-1])[-3:] == ["tensorboard", "--logdir", "my run"]
 

@@ -4,7 +4,7 @@ import psutil
 from composer.algorithms import GradientClipping
 from composer.callbacks import SpeedMonitor
 
-from composer_loopprof import Profiler, load
+from composer_loopprof import Profiler, cyclic_schedule, load
 from tests.support.composer_job import At, trainer
 from tests.support.traces import names, read_json, spans, trace_paths, with_parents
 
@@ -16,7 +16,9 @@ def events(phase):
 
 def test_operators_lie_in_phases_and_callbacks_and_those_in_steps():
     callbacks = [SpeedMonitor(), At("batch_end", lambda state: state.loss.detach().erf())]
-    trainer(Profiler(), callbacks=callbacks, algorithms=[GradientClipping("norm", 1.0)]).fit()
+    trainer(
+        Profiler(cyclic_schedule()), callbacks=callbacks, algorithms=[GradientClipping("norm", 1.0)]
+    ).fit()
     [path] = trace_paths("run")
     parents = {span["name"]: around for span, around in with_parents(path)}
 
@@ -35,7 +37,9 @@ def test_operators_lie_in_phases_and_callbacks_and_those_in_steps():
 def test_system_counters_are_in_their_units_and_on_the_steps_clock():
     flags = {"sys_prof_memory": True, "sys_prof_disk": True, "sys_prof_net": True}
     wait = At("batch_end", lambda _: time.sleep(0.03))
-    trainer(Profiler(sys_prof_stats_thread_interval_seconds=0.01, **flags), callbacks=[wait]).fit()
+    trainer(
+        Profiler(cyclic_schedule(), sys_prof_stats_thread_interval_seconds=0.01, **flags), callbacks=[wait]
+    ).fit()
 
     last = {event["name"]: event["args"] for event in events("C")}
     assert 0 <= last["cpu"]["cpu_percent"] <= 100
@@ -47,7 +51,7 @@ def test_system_counters_are_in_their_units_and_on_the_steps_clock():
 
 
 def test_every_form_of_marker():
-    profiler = Profiler()
+    profiler = Profiler(cyclic_schedule())
 
     @profiler.marker("decorated")
     def double(number):
@@ -74,7 +78,7 @@ def test_every_form_of_marker():
 
 
 def test_the_report_has_the_top_operators_by_phase():
-    trainer(Profiler()).fit()
+    trainer(Profiler(cyclic_schedule())).fit()
     operators = load("run").to_dict()["streams"]["train"]["operators"]
     counts = {(row["phase"], row["name"]): row["count"] for row in operators}
     assert counts["forward", "aten::addmm"] == 8

@@ -44,7 +44,8 @@ def test_tensorboards_dataloader_share_is_the_reports():
 
 def test_perfetto_imports_traces_without_errors():
     flags = {"torch_prof_with_stack": True, "torch_prof_record_shapes": True, "sys_prof_memory": True}
-    profiler = Profiler(trace_handlers=JSONTraceHandler(), **flags)
+    # The calls of the sampler's thread would make the trace several times as large.
+    profiler = Profiler(cyclic_schedule(active=2), JSONTraceHandler(), sample_stacks=False, **flags)
     crossing = profiler.marker('from "one" step into the next')
 
     def mark(state):
@@ -54,13 +55,13 @@ def test_perfetto_imports_traces_without_errors():
         crossing.instant()
         crossing.counter({"loss": state.loss})
 
-    trainer(profiler, callbacks=[At("batch_end", mark)], eval_dataloader=loader(2), eval_interval="3ba").fit()
+    trainer(profiler, callbacks=[At("batch_end", mark)], eval_dataloader=loader(2), eval_interval="2ba").fit()
     [path] = trace_paths("run")
     with perfetto() as open_trace:
         trace = open_trace(path)
         assert trace.errors() == {}
         assert trace.count("slice where dur >= 0") >= len(spans(path))
-        assert trace.count("slice where name like 'ProfilerStep#%'") == 4
+        assert trace.count("slice where name like 'ProfilerStep#%'") == 2
         merged = open_trace("run/traces/merged_trace.json")
         assert merged.errors() == {}
-        assert merged.count("slice where name = 'event/batch' and dur > 0") == 4
+        assert merged.count("slice where name = 'event/batch' and dur > 0") == 2

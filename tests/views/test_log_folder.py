@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from benchmarks.simulated import write_run
-from composer_loopprof.store import chunks, frames, spool
+from composer_loopprof.store import chunks, frames
 from composer_loopprof.store.schema import ROW, Chunk
 from composer_loopprof.tensorboard_plugin import log_folder
 
@@ -53,9 +53,7 @@ def rows_decoded(logs):
     )
 
 
-@pytest.mark.parametrize("memory_bytes", [0, spool.MEMORY_BYTES])
-def test_a_record_that_grew_is_read_from_its_old_end(record, monkeypatch, memory_bytes):
-    monkeypatch.setattr(spool, "MEMORY_BYTES", memory_bytes)
+def test_a_record_that_grew_is_read_from_its_old_end(record):
     whole, logs = record.read_bytes(), log_folder.LogFolder(".")
     record.write_bytes(whole[: len(whole) * 9 // 10])  # within a frame
     first = rows_decoded(logs)
@@ -78,9 +76,8 @@ def test_a_record_that_changed_otherwise_is_shown_as_it_is_now(record, change):
     assert before != content(logs) == content(log_folder.LogFolder("."))
 
 
-@pytest.mark.parametrize("limit", ["_MAX_KEPT_BYTES", "_MAX_SPOOLED_BYTES"])
-def test_a_record_past_the_limit_is_not_kept(record, monkeypatch, limit):
-    monkeypatch.setattr(chunks, limit, 1000)
+def test_a_record_past_the_limit_is_not_kept(record, monkeypatch):
+    monkeypatch.setattr(chunks, "_MAX_KEPT_BYTES", 1000)
     logs = log_folder.LogFolder(".")
     content(logs)
     frames.append(record, Chunk(warnings=["news"]))

@@ -35,4 +35,9 @@ def test_a_summary_and_a_comparison_display_as_pages(tmp_path, monkeypatch):
         expect(comparison.locator("body")).to_contain_text('my "<stream>": ')
         a, b = (comparison.locator(f"#{side}").bounding_box() for side in "ab")
         assert a["y"] == b["y"] and a["x"] + a["width"] <= b["x"]
+        # The text is for a notebook that is not trusted, which removes frames and styles.
+        expect(tab.locator("pre").first).to_be_hidden()
+        tab.evaluate("document.querySelectorAll('iframe, style').forEach((node) => node.remove())")
+        expect(tab.locator("pre").first).to_be_visible()
+        expect(tab.locator("pre").first).to_contain_text("20 steps")
         assert (tab.errors, tab.blocked) == ([], [])

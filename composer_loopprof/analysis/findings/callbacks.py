@@ -6,12 +6,8 @@ import numpy as np
 
 from ...text import duration
 from ..patterns import ENOUGH_S, LEAST_REPEATED_S, LEAST_SINGLE_S
-from .base import Context, Finding
-
-CALLBACK_ADVICE = (
-    "Run it less often, or move its work (I/O, plots, uploads) to a background thread. "
-    "Keep values on the device, and read them every few steps."
-)
+from ..streams import Stream
+from .base import Claim, Context, Finding
 
 
 def slow_callback(context: Context) -> Iterator[Finding]:
@@ -24,7 +20,13 @@ def slow_callback(context: Context) -> Iterator[Finding]:
         else:
             size = cost.describe_uneven() or f"{duration(cost.usual.mean())} a step"
         title, evidence = f"{cost.name} is slow", f"In {cost.stream.name}, {cost.label} takes {size}"
-        yield Finding.about(cost, "slow_callback", title, cost.total_s, evidence, CALLBACK_ADVICE)
+        claim = Claim(cost.stream, cost.total_s, cost)
+        yield Finding("slow_callback", title, cost.name, claim, evidence, callback_advice(cost.stream))
+
+
+def callback_advice(stream: Stream) -> str:
+    text = "Run it less often, or move its work (I/O, plots, uploads) to a background thread."
+    return f"{text} Keep values on the GPU, and read them every few steps." if stream.is_on_device else text
 
 
 def _repeated_s(times: np.ndarray) -> float:

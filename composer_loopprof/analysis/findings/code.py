@@ -1,19 +1,21 @@
 """Lines and markers that take much of the run, and are not the model's arithmetic."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
+from pathlib import PurePath
 
 import numpy as np
 
 from ...phases import PHASES
 from ...store.schema import WAITING
-from ...text import counted, duration
+from ...text import TOP_LEVEL, counted, duration
 from ..costs import Cost
 from ..samples import Line, Samples
 from ..stacks import Work
-from .base import Context, Finding
-from .places import describe, samples_in
+from .base import Claim, Context, Finding, SampledLine
+from .places import samples_in
 
 CODE_SHARE = 0.1
 # Fewer samples may be chance, unless they stand for long: a call that holds the GIL gives only one.
@@ -21,10 +23,18 @@ LEAST_SAMPLES, LONG_SAMPLES_S = 8, 0.5
 # Here, whatever is done with tensors is the model's arithmetic.
 _MODEL_PHASES = ("to_device", "forward", "loss", "backward", "optimizer")
 
-_COMPUTING_ADVICE = (
-    "Do it less often, on less data, or once ahead of training. If it loops in Python, use one call on the "
-    "whole array or tensor."
+EMPTY_CACHE = "torch.cuda.empty_cache"
+EMPTY_CACHE_ADVICE = (
+    f"Remove {EMPTY_CACHE}(): torch uses its cached memory again. If memory is in fragments, set "
+    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 )
+# By what a line calls, as the samples name it.
+_ADVICE_BY_CALL = {
+    "torch.empty_cache": EMPTY_CACHE_ADVICE,
+    "torch.save": "Save less often, or copy the state and save the copy in a background thread.",
+}
+_COMPUTING_ADVICE = "Do it less often, on less data, or once ahead of training."
+_LOOP_ADVICE = "If it loops in Python, use one call on the whole array or tensor."
 _WAITING_ADVICE = (
     "Do it less often, or hand it to a background thread, so that the loop does not wait for it."
 )
@@ -36,12 +46,11 @@ def slow_code(context: Context) -> Iterator[Finding]:
     for cost in context.costs("phase"):
         if cost.phase == "data" or not context.matters(cost.total_s, CODE_SHARE):
             continue
-        found = list(_from_samples(cost, context))
-        yield from found or _from_markers(cost, context)
+        yield from list(_from_samples(cost, context)) or _from_markers(cost, context)
 
 
 def _from_samples(cost: Cost, context: Context) -> Iterator[Finding]:
-    if not len(cost.stream.samples):
+    if not len(cost.stream.stacks):
         return
     left = _suspects(cost, context)
     for group in (_of_largest_line, _of_largest_marker):
@@ -59,7 +68,7 @@ def _suspects(cost: Cost, context: Context) -> Samples:
     """Gives the samples that are not arithmetic, each with the seconds that it cost the whole run."""
     stream, samples = cost.stream, samples_in(cost)
     samples = samples[~samples.are_in_gc_collect()]  # a part of its own
-    host = stream.phases[:, PHASES.index(cost.phase)]
+    host = stream.host.phase(cost.phase)
     parts = []
     for rows, lost_s in (
         (stream.is_usual, stream.in_steps_s(cost.seconds)),
@@ -75,19 +84,28 @@ def _suspects(cost: Cost, context: Context) -> Samples:
         entries["seconds"] *= lost_s / max(timed_s, entries["seconds"].sum(), 1e-9)
         parts.append(entries)
     samples = replace(samples, entries=np.concatenate(parts))
+    # Now and then, as when it acts at random, a script steps its environment outside a rollout.
+    of_rollouts = _lines_of_rollouts(context)
+    samples = samples[~samples.have(lambda one: (one.file, one.line) in of_rollouts)]
 
     # With no model attached, its arithmetic is in `other` too.
-    may_be_model = cost.phase in _MODEL_PHASES or not stream.phases[:, PHASES.index("forward")].any()
+    may_be_model = cost.phase in _MODEL_PHASES or not stream.host.phase("forward").any()
     is_arithmetic = samples.have(lambda one: one.work is Work.MODEL)
     if may_be_model:
         # A method of unknown type that waits is no tensor's, unless there is a GPU to wait for.
         is_blocked = samples.have(lambda one: one.calls is not None and one.calls.startswith("."))
-        is_blocked &= (samples.entries["activity"] == WAITING) & (stream.paced is stream.phases)
+        is_blocked &= (samples.entries["activity"] == WAITING) & (not stream.is_on_device)
         is_arithmetic |= samples.have(lambda one: one.work is Work.TENSORS) & ~is_blocked
-    named = {(one.where["file"], one.where["line"]) for one in context.found if one.where and not one.cost}
-    return samples[
-        ~is_arithmetic & samples.have(lambda one: one.is_users and (one.file, one.line) not in named)
-    ]
+    return samples[~is_arithmetic & samples.have(lambda one: one.is_users)]
+
+
+def _lines_of_rollouts(context: Context) -> set[tuple[str, int]]:
+    """Gives the lines that rollouts spend more on than all other streams do."""
+    seconds: defaultdict[tuple[str, int], float] = defaultdict(float)
+    for stream in context.all_streams if any(one.is_rollout for one in context.all_streams) else ():
+        for line in stream.stacks.lines():
+            seconds[line.file, line.line] += line.seconds if stream.is_rollout else -line.seconds
+    return {line for line, more_s in seconds.items() if more_s > 0}
 
 
 def _gpu_idle_s(cost: Cost, context: Context) -> float:
@@ -125,23 +143,25 @@ def _finding(cost: Cost, samples: Samples) -> Finding:
     if 2 * samples[is_marked].seconds > samples.seconds:
         marker = stream.record.labels[samples.entries["marker"][is_marked][0]].name
     between_s = samples.in_rows(~stream.is_step).seconds
-    what = f"the marker {marker}" if marker else f"code in {line.function}"
+    code = "the script's top-level code" if line.function == TOP_LEVEL else f"code in {line.function}"
+    what = f"the marker {marker}" if marker else code
     evidence = f"In {stream.name}, {what} takes {_size(cost, samples.seconds, between_s)}"
-    share = line.seconds / samples.seconds
-    remarks = (
-        f" It is {describe(line)}." if share > 0.95 else f" About {share:.0%} of that is {describe(line)}."
-    )
-    return Finding.about(
-        cost,
-        "slow_code",
-        f"{marker or line.function} is slow",
-        samples.seconds,
-        evidence,
-        _advice(line),
-        subject=marker or line.function,
-        remarks=remarks,
-        where=line.where,
-    )
+    claim, subject = Claim(stream, samples.seconds, cost, is_one_line=True), marker or line.function
+    advice = line_advice(line)
+    sampled = SampledLine(line, line.seconds / samples.seconds)
+    # Code outside a function has a name such as <module>.
+    title = f"{PurePath(line.file).name}:{line.line}" if subject.startswith("<") and not marker else subject
+    return Finding("slow_code", f"{title} is slow", subject, claim, evidence, advice, sampled=sampled)
+
+
+def line_advice(line: Line) -> str:
+    """Says what to do about a slow line, by what it calls and whether it waits."""
+    if line.calls in _ADVICE_BY_CALL:
+        return _ADVICE_BY_CALL[line.calls]
+    if line.waits:
+        return _WAITING_ADVICE
+    is_python = not line.calls or line.calls.startswith((".", "builtins.")) or "for " in (line.source or "")
+    return f"{_COMPUTING_ADVICE} {_LOOP_ADVICE}" if is_python else _COMPUTING_ADVICE
 
 
 def _size(cost: Cost, seconds: float, between_s: float) -> str:
@@ -151,18 +171,16 @@ def _size(cost: Cost, seconds: float, between_s: float) -> str:
     return f"about {duration(seconds / cost.stream.step_count)} a step, in the phase {cost.phase}"
 
 
-def _advice(line: Line) -> str:
-    return _WAITING_ADVICE if line.waits else _COMPUTING_ADVICE
-
-
 def _from_markers(cost: Cost, context: Context) -> Iterator[Finding]:
     """Finds the largest marker in `other` by its timings alone, for want of samples."""
     stream = cost.stream
-    if cost.phase != "other" or not stream.phases[:, PHASES.index("forward")].any():
+    if cost.phase != "other" or not stream.host.phase("forward").any():
         return
     if 2 * samples_in(cost).seconds > cost.seconds.sum():
         return
-    others = reduce(np.maximum, (stream.phases[:, at] for at, name in enumerate(PHASES) if name != "other"))
+    others = reduce(
+        np.maximum, (stream.host.phases[:, at] for at, name in enumerate(PHASES) if name != "other")
+    )
     found = []
     for calls in stream.calls("marker"):
         seconds = stream.per_row(calls)
@@ -171,8 +189,7 @@ def _from_markers(cost: Cost, context: Context) -> Iterator[Finding]:
         if context.matters(part.steady_s + float(part.between.sum()), CODE_SHARE):
             name, size = calls.label.name, _size(part, part.total_s, float(part.between.sum()))
             evidence = f"In {stream.name}, the marker {name} takes {size}"
-            title = f"{name} is slow"
-            found.append(
-                Finding.about(cost, "slow_code", title, part.total_s, evidence, _MARKER_ADVICE, subject=name)
-            )
-    yield from sorted(found, key=lambda finding: -finding.seconds)[:1]  # markers may lie inside each other
+            claim = Claim(stream, part.total_s, cost)
+            found.append(Finding("slow_code", f"{name} is slow", name, claim, evidence, _MARKER_ADVICE))
+    # Only the largest, as markers may lie inside each other.
+    yield from sorted(found, key=lambda finding: -(finding.claim.seconds or 0.0))[:1]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...phases import PHASES
 from ...text import counted
 from ..cpu import CpuUse
 from ..patterns import LONG_RUN_S
+from ..report import Fix
 from ..streams import Stream
-from .base import Context, Finding
+from .base import LEAST_S, Claim, Context, Finding, Side
 
 STARVED_SHARE = 0.2
 # Other programs come and go, so a short run must lose more to them.
@@ -18,7 +18,6 @@ LEAST_LOST_S = 0.5
 _IN_USE = 0.08
 
 TITLE = "The job does not get the CPU that it asks for"
-_DATA = PHASES.index("data")
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class _Reason:
     subject: str
     evidence: str
     advice: str
+    fix: Fix | None = None
 
 
 def cpu_limited(context: Context) -> Iterator[Finding]:
@@ -37,17 +37,8 @@ def cpu_limited(context: Context) -> Iterator[Finding]:
         if reason := _own_setting(stream, use):
             share = lost_share(stream, use, waits_for_threads=reason.subject == "threads")
             if share >= STARVED_SHARE and share * stream.steady_s >= LEAST_LOST_S:
-                evidence = f"{_symptom(stream, use)} {reason.evidence}"
-                yield Finding(
-                    "cpu_starved",
-                    TITLE,
-                    stream,
-                    reason.subject,
-                    share * stream.steady_s,
-                    evidence,
-                    reason.advice,
-                    echo_s=lambda cost, share=share: share * cost.total_s,  # type: ignore[misc]
-                )
+                spread = {cost: share * cost.total_s for cost in context.parts_of(stream)}
+                yield _finding(Claim(stream, share * stream.steady_s, None, spread, share=share), use, reason)
 
 
 def cpu_shared(context: Context) -> Iterator[Finding]:
@@ -56,30 +47,30 @@ def cpu_shared(context: Context) -> Iterator[Finding]:
     A slow line stays slow on a free machine, so this claims only the wait in what other findings leave.
     """
     for stream, use in _largest_stream(context):
-        if any(finding.kind == "cpu_starved" for finding in context.found):
+        if any(cpu_limited(context)):
             continue
         share, reason = lost_share(stream, use), _competition(stream, use)
         least = STARVED_SHARE if context.run_s >= LONG_RUN_S else BRIEFLY_SHARED_SHARE
         if reason and share >= least and share * stream.steady_s >= LEAST_LOST_S:
-            explained_s = min(context.explained_s(stream), stream.steady_s)
-            remarks = " That leaves out the waits inside other findings." if explained_s else ""
-            seconds, evidence = (
-                share * (stream.steady_s - explained_s),
-                f"{_symptom(stream, use)} {reason.evidence}",
-            )
-            yield Finding(
-                "cpu_starved", TITLE, stream, reason.subject, seconds, evidence, reason.advice, remarks
-            )
+            claim = Claim(stream, share * stream.steady_s, side=Side.EITHER, share=share, least_s=LEAST_S)
+            yield _finding(claim, use, reason)
+
+
+def _finding(claim: Claim, use: CpuUse, reason: _Reason) -> Finding:
+    assert claim.stream
+    evidence = f"{_symptom(claim.stream, use)} {reason.evidence}"
+    return Finding("cpu_starved", TITLE, reason.subject, claim, evidence, reason.advice, fix=reason.fix)
 
 
 def lost_share(stream: Stream, use: CpuUse, waits_for_threads: bool = False) -> float:
     """The share of a stream's time that waiting for a core took. Workers count as far as the loop waited."""
-    data_share = float(stream.phases[:, _DATA].sum()) / stream.wall_s if use.workers.asked else 0.0
+    data_share = float(stream.host.phase("data").sum()) / stream.wall_s if use.workers.asked else 0.0
     # Newer kernels do not count a throttled thread as waiting.
     loop = max(use.loop.waiting, min(use.throttled / use.cores, 1 - use.loop.running))
     if waits_for_threads:  # the loop sleeps until the last of them has had its turn
         loop = max(loop, min(use.threads.waiting, 1 - use.loop.running - data_share))
-    return min(0.95, loop + data_share * use.workers.refused_share)
+    # `input_bound` speaks for workers that are confined to a few cores.
+    return min(0.95, loop + (0.0 if use.worker_cores else data_share * use.workers.refused_share))
 
 
 def _largest_stream(context: Context) -> Iterator[tuple[Stream, CpuUse]]:
@@ -91,7 +82,7 @@ def _largest_stream(context: Context) -> Iterator[tuple[Stream, CpuUse]]:
 
 def _symptom(stream: Stream, use: CpuUse) -> str:
     text = f"In {stream.name}, the loop runs for {use.loop.running:.0%} of the time and waits for a core for "
-    text += f"{use.loop.waiting:.0%}"
+    text += f"{use.loop.waiting:.0%} of it"
     if use.workers.refused_share >= STARVED_SHARE:
         text += f", and its workers get {1 - use.workers.refused_share:.0%} of the CPU that they ask for"
     return f"{text}."
@@ -100,16 +91,18 @@ def _symptom(stream: Stream, use: CpuUse) -> str:
 def _own_setting(stream: Stream, use: CpuUse) -> _Reason | None:
     cores = stream.cores
     if use.torch_threads > cores and use.threads.running >= _IN_USE:
+        threads = max(1, cores - stream.loader.get("num_workers", 0))
         return _Reason(
             "threads",
             f"torch uses {use.torch_threads} threads, and this rank has {counted(cores, 'core')}",
-            f"Call torch.set_num_threads({max(1, cores - stream.loader.get('num_workers', 0))}), or set "
-            "OMP_NUM_THREADS. torch counts the node's cores, and knows no quota and no other rank.",
+            f"Call torch.set_num_threads({threads}), or set "
+            "OMP_NUM_THREADS. By default torch uses all the node's cores, whatever its quota or other ranks.",
+            Fix(id="num_threads", value=threads),
         )
     if use.quota and use.throttled >= 0.1:
         return _Reason(
             "quota",
-            f"Its container is throttled at its quota of {use.quota:g} CPUs",
+            f"Its container is throttled at its quota of {use.quota:g} CPU{'s' * (use.quota != 1)}",
             "Raise the container's CPU limit (docker run --cpus; in Kubernetes, resources.limits.cpu), or "
             "use fewer workers and threads.",
         )
@@ -138,7 +131,7 @@ def _competition(stream: Stream, use: CpuUse) -> _Reason | None:
         )
         return _Reason("other processes", evidence, advice)
     workers = stream.loader.get("num_workers", 0)
-    if workers and use.workers.asked > use.threads.asked:
+    if workers and use.workers.asked > use.threads.asked and not use.worker_cores:
         advice = f"Use fewer workers than {workers}, or make each sample cheaper."
         if use.workers.asked > 1.5 * workers:
             advice = (
@@ -154,5 +147,7 @@ def _competition(stream: Stream, use: CpuUse) -> _Reason | None:
             f"The process's other threads ask for {use.threads.asked:.1f} cores, and it has {use.cores}"
         )
         advice = "Use fewer threads: look at thread pools, OMP_NUM_THREADS and TOKENIZERS_PARALLELISM."
-        return _Reason("threads", evidence, advice)
+        threads = max(1, stream.cores - workers)
+        fix = Fix(id="num_threads", value=threads) if use.torch_threads > threads else None
+        return _Reason("threads", evidence, advice, fix)
     return None

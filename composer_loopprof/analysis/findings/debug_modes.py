@@ -1,13 +1,16 @@
 """Debugging aids that were left on, and gradients that nothing uses."""
 
+import math
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...text import duration
+from ..report import Fix
 from ..streams import Stream
-from .base import LEAST_S, Context, Finding
+from .base import LEAST_S, Claim, Context, Finding
+from .gpu.untraced import idle_time_at_stake
 
 TITLE = "A debug mode is on"
 # What each mode of record/collectors/modes.py does to a step, and how to turn it off.
@@ -15,8 +18,7 @@ MODES = {
     "anomaly detection": (
         "Autograd's anomaly detection is on. It records a Python stack for each operator, and searches each "
         "gradient for NaN",
-        "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly(); in Lightning, "
-        "Trainer(detect_anomaly=True).",
+        "Remove torch.autograd.set_detect_anomaly(True) or detect_anomaly().",
     ),
     "CUDA_LAUNCH_BLOCKING": (
         "CUDA_LAUNCH_BLOCKING=1 is set, so the host waits for each kernel before it launches the next",
@@ -36,8 +38,12 @@ MODES = {
     ),
     "Python profiler": (
         "A profiler such as cProfile records each Python call of the loop",
-        "Run without it, and look for sys.setprofile. In Lightning, remove Trainer(profiler='advanced').",
+        "Run without it, and look for sys.setprofile.",
     ),
+}
+_IN_LIGHTNING = {
+    "anomaly detection": "Leave out Trainer(detect_anomaly=True). ",
+    "Python profiler": "Leave out Trainer(profiler='advanced'). ",
 }
 GRADIENTS_ADVICE = (
     "Evaluate under torch.no_grad() or torch.inference_mode(). model.eval() alone keeps the graph."
@@ -47,17 +53,22 @@ _LEAST_NODES = 3
 
 
 def debug_mode(context: Context) -> Iterator[Finding]:
-    """Finds modes that were still on in the last step that was looked at."""
+    """Finds modes that were still on in the last step that was looked at. They get a GPU's idle time."""
     for stream in sorted(context.streams, key=lambda stream: -stream.steady_s)[:1]:
         for mode, (evidence, advice) in MODES.items():
-            if mode == "anomaly detection" and (seconds := _recording_stacks_s(stream)) >= LEAST_S:
-                evidence += f". The stacks alone take {duration(seconds / stream.step_count)} a step"
-                yield Finding(
-                    "debug_mode", TITLE, stream, mode, seconds, evidence, advice, shortens_steps=False
-                )
-            elif _is_on(stream, mode) and _applies(stream, mode):
-                evidence += ". That slows every step, by how much one run cannot tell"
-                yield Finding("debug_mode", TITLE, stream, mode, 0.0, evidence, advice)
+            stacks_s = _recording_stacks_s(stream) if mode == "anomaly detection" else 0.0
+            if stacks_s < LEAST_S and not (_is_on(stream, mode) and _applies(stream, mode)):
+                continue
+            claim, idle = idle_time_at_stake(stream, context)
+            if stacks_s >= LEAST_S:
+                evidence += f". Recording the stacks takes {duration(stacks_s / stream.step_count)} a step"
+                claim = claim or Claim(stream, stacks_s, within_s=math.inf, least_s=0.0, saves=None)
+            elif not claim:
+                evidence += ". That slows every step, but one run cannot tell by how much"
+            if stream.trainer == "lightning":
+                advice = _IN_LIGHTNING.get(mode, "") + advice
+            claim, fix = claim or Claim(stream, None), Fix(id="turn_off", value=mode)
+            yield Finding("debug_mode", TITLE, mode, claim, evidence + idle, advice, fix=fix)
 
 
 def gradients_in_evaluation(context: Context) -> Iterator[Finding]:
@@ -69,10 +80,8 @@ def gradients_in_evaluation(context: Context) -> Iterator[Finding]:
                 f"In {stream.name}, autograd records {nodes:,} operators a step for a backward pass that "
                 "never comes. That keeps their activations, so it costs memory and a little time"
             )
-            title = "Evaluation records gradients"
-            yield Finding(
-                "debug_mode", title, stream, "gradients in evaluation", 0.0, evidence, GRADIENTS_ADVICE
-            )
+            title, subject = "Evaluation records gradients", "gradients in evaluation"
+            yield Finding("debug_mode", title, subject, Claim(stream, None), evidence, GRADIENTS_ADVICE)
 
 
 def graph_nodes(stream: Stream) -> int:
@@ -83,7 +92,7 @@ def graph_nodes(stream: Stream) -> int:
 
 def _recording_stacks_s(stream: Stream) -> float:
     """Gives the time that anomaly detection was seen to take. A `with` block is over by the step's end."""
-    samples = stream.samples.in_rows(stream.is_usual)
+    samples = stream.stacks.in_rows(stream.is_usual)
     stacks = [
         stack
         for stack in samples.blames
@@ -106,5 +115,5 @@ def _is_on(stream: Stream, mode: str) -> bool:
 def _applies(stream: Stream, mode: str) -> bool:
     header = stream.record.header
     if mode == "CUDA_LAUNCH_BLOCKING":
-        return bool(header.machine.get("gpu")) or len(stream.device[0]) > 0
+        return bool(header.machine.get("gpu")) or stream.device is not None
     return mode != "TORCH_DISTRIBUTED_DEBUG" or header.world_size > 1

@@ -1,14 +1,15 @@
 """A GPU whose own state costs time: an allocator that runs short, or a clock that drops."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from ...store.schema import ALLOCATOR_RETRIES, COUNTERS
 from ...text import counted, duration
-from ..costs import Cost
+from ..report import Fix
 from ..streams import Stream
-from .base import Context, Finding
+from .base import Claim, Context, Finding, Side
 
 # An idle GPU lowers its clock too, and that costs nothing.
 BUSY_PERCENT = 70
@@ -40,13 +41,14 @@ def allocator_retries(context: Context) -> Iterator[Finding]:
         title = "The GPU's allocator retries"
         if others.sum() < _LEAST_COMPARED:
             evidence += ". Each retry waits for the GPU, and too few steps are free of them to tell the cost"
-            yield Finding("stalls", title, stream, "allocator", 0.0, evidence, RETRY_ADVICE)
-        elif context.matters(seconds := _extra_s(stream.seconds, affected, others)):
+            claim = Claim(stream, None)
+        elif context.matters(seconds := _extra_s(stream.times.seconds, affected, others)):
             evidence += f", which take {duration(seconds / affected.sum())} longer"
-            echo_s = _echo(stream, affected, others)
-            yield Finding(
-                "stalls", title, stream, "allocator", seconds, evidence, RETRY_ADVICE, echo_s=echo_s
-            )
+            claim = _claim(context, stream, seconds, (affected, others), Side.HOST)
+        else:
+            continue
+        fix = Fix(id="expandable_segments", value=True)
+        yield Finding("stalls", title, "allocator", claim, evidence, RETRY_ADVICE, fix=fix)
 
 
 def throttled_clock(context: Context) -> Iterator[Finding]:
@@ -62,17 +64,15 @@ def throttled_clock(context: Context) -> Iterator[Finding]:
         if min(affected.sum(), others.sum()) < _LEAST_COMPARED:
             continue
         # Steps that grow by more than the clock falls have another cause as well.
-        explicable_s = (stream.seconds[affected] * (1 - megahertz[affected] / full)).sum()
-        if context.matters(seconds := min(_extra_s(stream.seconds, affected, others), explicable_s)):
+        explicable_s = (stream.times.seconds[affected] * (1 - megahertz[affected] / full)).sum()
+        if context.matters(seconds := min(_extra_s(stream.times.seconds, affected, others), explicable_s)):
             evidence = (
                 f"In {stream.name}, the busy GPU's clock falls from {full:,.0f} MHz to "
                 f"{np.median(megahertz[affected]):,.0f} MHz in {counted(int(affected.sum()), 'step')}, which "
                 f"take {duration(seconds / affected.sum())} longer"
             )
-            title, echo_s = "The GPU is throttled", _echo(stream, affected, others, seconds)
-            yield Finding(
-                "slowdown", title, stream, "GPU clock", seconds, evidence, THROTTLE_ADVICE, echo_s=echo_s
-            )
+            claim = _claim(context, stream, seconds, (affected, others), Side.GPU)
+            yield Finding("slowdown", "The GPU is throttled", "GPU clock", claim, evidence, THROTTLE_ADVICE)
 
 
 def _extra_s(seconds: np.ndarray, affected: np.ndarray, others: np.ndarray) -> float:
@@ -80,17 +80,19 @@ def _extra_s(seconds: np.ndarray, affected: np.ndarray, others: np.ndarray) -> f
     return max(0.0, float((seconds[affected] - np.median(seconds[others])).sum(dtype=np.float64)))
 
 
-def _echo(
-    stream: Stream, affected: np.ndarray, others: np.ndarray, seconds: float | None = None
-) -> Callable[[Cost], float]:
-    """Gives the function that tells each part's share of the extra time, or of `seconds` of it."""
-    share = 1.0 if seconds is None else seconds / _extra_s(stream.seconds, affected, others)
-    return lambda cost: share * _extra_s(cost.seconds, affected, others)
+def _claim(
+    context: Context, stream: Stream, seconds: float, rows: tuple[np.ndarray, np.ndarray], side: Side
+) -> Claim:
+    """Spreads seconds over the parts, by how much longer each is in the first rows than in the others."""
+    extra = {cost: _extra_s(cost.seconds, *rows) for cost in context.parts_of(stream)}
+    scale = seconds / max(seconds, sum(extra.values()))
+    spread = {cost: scale * extra_s for cost, extra_s in extra.items()}
+    return Claim(stream, seconds, None, spread, side, within_s=math.inf)
 
 
 def _at_each_row(stream: Stream, counter: tuple[str, str]) -> np.ndarray:
     """Gives a counter's value in the middle of each row, or 0 if it was never read."""
-    samples = stream.record.samples[stream.record.samples["counter"] == COUNTERS.index(counter)]
+    samples = stream.record.counters[stream.record.counters["counter"] == COUNTERS.index(counter)]
     if not len(samples):
         return np.zeros(len(stream.rows))
-    return np.interp(stream.rows["start"] + stream.host_seconds / 2, samples["time"], samples["value"])
+    return np.interp(stream.rows["start"] + stream.host.seconds / 2, samples["time"], samples["value"])

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import PurePath
 
 import numpy as np
 
-from ...phases import PHASES
 from ...text import counted, duration
 from ..lifetime import AttemptAccount, accounts_of, total
-from .base import Context, Finding
+from ..report import Fix, Where
+from .base import Claim, Context, Finding, Side
 
+# Both count only what imports do not explain, since every job imports torch.
 LEAST_START_S, START_SHARE = 8.0, 0.2
 LEAST_RESTARTS_S, RESTARTS_SHARE = 60.0, 0.1
+_LINE_SHARE = 0.25
 
 # Each stage of start-up, with what to try if it is the longest.
 _STAGES = {
-    "before the Profiler was made": (
+    "before the profiler starts": (
         "That is imports and the script's own set-up. Cache prepared data and downloads, and keep the "
         "environment on a local disk. `python -X importtime` shows slow imports."
     ),
-    "from there until the loop was called": (
+    "between the profiler's start and the loop": (
         "That is building the model, the data and the trainer, and loading a checkpoint. Cache prepared "
         "data, and load weights with mmap=True."
     ),
@@ -27,7 +30,7 @@ _STAGES = {
         "That is the callbacks' set-up, starting the loader's workers, and reading again what a resume "
         "skips. The report's phases and callbacks say which."
     ),
-    "in the first step, beyond a usual one": (
+    "in an unusually long first step": (
         "That is the first batch, connecting the ranks, and choosing kernels. The report's slowest steps "
         "say which."
     ),
@@ -51,16 +54,38 @@ def slow_start(context: Context) -> Iterator[Finding]:
     in_loop_s = whole_s - before.before_profiler_s - before.before_call_s - worst.first_step_s
     lengths = (before.before_profiler_s, before.before_call_s, in_loop_s, worst.first_step_s)
     stages = dict(zip(_STAGES, lengths, strict=True))
-    listed = "; ".join(f"{duration(time)} {name}" for name, time in stages.items() if time >= 0.02 * whole_s)
-    evidence = f"Training begins after {duration(whole_s)}, of which imports do not explain "
-    evidence += duration(_beyond_imports_s(worst))
+    notable = (f"{duration(time)} {name}" for name, time in stages.items() if time >= 0.02 * whole_s)
+    listed = ", and ".join(notable)
+    evidence = f"Training begins after {duration(whole_s)}, which is "
+    evidence += f"{duration(_beyond_imports_s(worst))} more than imports should need"
     if len(starts) > 1:
         evidence += f", and the job started {len(starts)} times"
     stages[next(iter(stages))] -= before.imports_s or 0.0
     longest = max(stages, key=stages.__getitem__)
     advice = f"Most is lost {longest}. {_STAGES[longest]}"
-    title, remarks = "The job starts slowly", f" It spends {listed}."
-    yield Finding("slow_start", title, None, "start-up", seconds, evidence, advice, remarks, whole_s=wall_s)
+    title, remarks = "The job starts slowly", f"The job spends {listed}."
+    where, line_s = _slowest_line(context, worst)
+    if where is None or line_s < _LINE_SHARE * _beyond_imports_s(worst):
+        where = None
+    else:
+        remarks += f" About {duration(line_s)} of that is at {PurePath(where['file']).name}:{where['line']}."
+    claim = _outside_steps(seconds, wall_s)
+    yield Finding("slow_start", title, "start-up", claim, evidence, advice, remarks, location=where)
+
+
+def _slowest_line(context: Context, account: AttemptAccount) -> tuple[Where | None, float]:
+    """Gives the line that took most of a start, before the loop or in its first step, with its seconds."""
+    found: list[tuple[Where | None, float]] = [(None, 0.0)]
+    if line := account.start_up.slowest_line:
+        where = Where(file=line.file, line=line.line, function=line.function)
+        found.append((where, account.start_up.slowest_line_s))
+    for stream in context.all_streams[:1]:
+        found += [(one.where, one.seconds) for one in stream.stacks.in_rows(stream.is_start_up).lines()[:1]]
+    return max(found, key=lambda pair: pair[1])
+
+
+def _outside_steps(seconds: float, wall_s: float) -> Claim:
+    return Claim(None, seconds, side=Side.NEITHER, whole_s=wall_s)
 
 
 def _beyond_imports_s(account: AttemptAccount) -> float:
@@ -83,28 +108,27 @@ def lost_work(context: Context) -> Iterator[Finding]:
         f"{steps}, {duration(total(restarts, 'downtime'))} of downtime and "
         f"{duration(total(restarts, 'start_up'))} of start-up"
     )
-    advice = _best_interval(context, total(accounts, "steps", "repeated") / len(restarts))
-    yield Finding(
-        "lost_work", "Restarts lose work", None, "restarts", seconds, evidence, advice, whole_s=wall_s
-    )
+    advice, fix = _best_interval(context, total(accounts, "steps", "repeated") / len(restarts))
+    claim = _outside_steps(seconds, wall_s)
+    yield Finding("lost_work", "Restarts lose work", "restarts", claim, evidence, advice, fix=fix)
 
 
-def _best_interval(context: Context, between_failures_s: float) -> str:
+def _best_interval(context: Context, between_failures_s: float) -> tuple[str, Fix | None]:
     """Advises by Young's formula: the root of twice a save's time, times the time between failures."""
     for stream in context.streams:
-        times = stream.phases[:, PHASES.index("checkpoint")].astype(np.float64)
+        times = stream.host.phase("checkpoint").astype(np.float64)
         if stream.trains and times.any():
             # A checkpointer also runs in the steps in which it does not save.
             saves = times[times >= times.max() / 10]
             save_s = float(np.median(saves))
-            steps = max(1, round(math.sqrt(2 * save_s * between_failures_s) / stream.usual_step_s))
+            steps = max(1, round(math.sqrt(2 * save_s * between_failures_s) / stream.median_step_s))
             return (
                 f"A checkpoint takes {duration(save_s)}, and the job fails after "
                 f"{duration(between_failures_s)} of training on average. A checkpoint interval of "
-                f"{counted(steps, 'step')} ({duration(steps * stream.usual_step_s)}) would cost least; "
+                f"{counted(steps, 'step')} ({duration(steps * stream.median_step_s)}) would cost least; "
                 f"it saved {counted(len(saves), 'time')} in {counted(stream.step_count, 'step')}."
-            )
+            ), Fix(id="checkpoint_interval", value=steps)
     return (
         'No checkpoint was timed. Save some, inside profiler.marker("checkpoint") in a loop of your own, and '
         "the report will say which checkpoint interval would cost least."
-    )
+    ), None

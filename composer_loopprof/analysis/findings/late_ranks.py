@@ -1,17 +1,20 @@
 """Stragglers that only the traces show, since their delay lies in a phase in which the others wait."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
-from ...text import counted, duration
+from ...text import counted, duration, phase_name
 from ...traces.digest import Digest
 from ..collectives import Match, lateness_at_collectives
 from ..patterns import LEAST_MEDIAN_S
+from ..pipelines import is_pipelined
 from ..ranks import name_ranks
 from ..streams import Stream
-from .base import Context, Finding
+from .base import Claim, Context, Finding, Side
+from .stragglers import line_on_late_rank
 
 # Of a step. Ranks on a CPU share cores with gloo's threads, and differ more by chance.
 LATE_SHARE, LATE_SHARE_ON_CPU = 0.1, 0.25
@@ -21,7 +24,7 @@ ADVICE = "Check that rank's device for throttling or another process, and whethe
 
 def late_at_collectives(context: Context) -> Iterator[Finding]:
     """Finds the ranks that come late to the collectives in three of four traced steps."""
-    for stream in context.streams:
+    for stream in () if is_pipelined(context.all_streams) else context.streams:
         if matches := context.collectives.get(stream.name):
             yield from _late(context, stream, context.digests[stream.name], matches)
     if context.trace and (matches := context.collectives.get("")):
@@ -36,10 +39,10 @@ def _late(context: Context, stream: Stream | None, digest: Digest, matches: list
     share = LATE_SHARE if digest.gpu else LATE_SHARE_ON_CPU
     if stream:
         # What the timings compare is found in them, from many more steps.
-        late_s = np.minimum(late_s - _late_in_timings_s(context, stream, ranks), stream.usual_step_s)
+        late_s = np.minimum(late_s - _late_in_timings_s(context, stream, ranks), stream.median_step_s)
         named = {finding.rank for finding in context.found if finding.stream is stream}
         late_s[[rank in named for rank in ranks]] = 0
-        least_s = max(LEAST_MEDIAN_S, share * max(traced_step_s, stream.usual_step_s))
+        least_s = max(LEAST_MEDIAN_S, share * max(traced_step_s, stream.median_step_s))
     else:
         least_s = share * traced_step_s
     worst = int(late_s.argmax())
@@ -55,11 +58,14 @@ def _late(context: Context, stream: Stream | None, digest: Digest, matches: list
     evidence = (
         f"In {stream.name if stream else 'the traces'}, the other ranks wait for {name_ranks(culprits)}, "
         f"which {'is' if len(culprits) == 1 else 'are'} {duration(late_s[worst])} a step late for {name}"
-        f"{f' in {phase}' if phase else ''}, judging by {counted(steps, 'traced step')}"
+        f"{f' in {phase_name(phase)}' if phase else ''}, judging by {counted(steps, 'traced step')}"
     )
     advice = f"{ADVICE} The report with --rank {rank} shows what it does meanwhile."
     title = f"The others wait for rank {rank}"
-    yield Finding("straggler", title, stream, phase or name, seconds, evidence, advice, rank=rank)
+    # In a trace, a GPU that waits for another rank is busy, in a collective.
+    claim = Claim(stream, seconds, side=Side.EITHER if stream else Side.GPU, within_s=math.inf)
+    sampled = line_on_late_rank(context, stream, phase, rank, seconds) if stream else None
+    yield Finding("straggler", title, phase or name, claim, evidence, advice, sampled=sampled, rank=rank)
 
 
 def _late_in_timings_s(context: Context, stream: Stream, ranks: list[int]) -> np.ndarray:

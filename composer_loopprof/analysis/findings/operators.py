@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...phases import PHASES
-from ...text import duration
+from ...text import duration, phase_name
 from ..costs import Cost
-from ..loops import Loop, Loops
+from ..report import Fix
 from ..samples import Samples
 from ..stacks import Work
-from .base import Context, Finding
+from .base import Claim, Context, Finding, SampledLine
 from .code import CODE_SHARE, LEAST_SAMPLES
 from .debug_modes import graph_nodes
-from .places import describe, samples_in
+from .places import samples_in
 
 LEAST_OPERATORS = 200
 # A call takes a few microseconds, and several times that on a busy machine.
@@ -39,36 +39,37 @@ def small_operators(context: Context) -> Iterator[Finding]:
             continue
         samples = samples_in(cost).in_rows(stream.is_usual)
         inside = _in_largest_loop(samples, cost)
+        # A deep model has many operators too, so one loop must have half of the phase.
         if len(inside) < LEAST_SAMPLES or 2 * inside.seconds < samples.seconds:
             continue
         if 2 * inside[inside.have(lambda one: one.work is Work.LIBRARY)].seconds > inside.seconds:
             continue
         own_s = cost.total_s * inside.seconds / samples.seconds
-        backward_s = _backward_s(cost, own_s, context)
+        phases = {one.phase: one for one in context.parts_of(stream) if one.kind == "phase"}
+        backward, backward_s = phases.get("backward"), _backward_s(cost, own_s, phases)
         if context.matters(own_s + backward_s, CODE_SHARE):
             line = inside.lines()[0]
             evidence = (
-                f"In {stream.name}, {cost.phase} runs about {count:,} operators a step, one every "
-                f"{duration(host_s / count)}. One Python loop takes "
+                f"In {stream.name}, {phase_name(cost.phase)} runs about {count:,} operators a step, "
+                f"one every {duration(host_s / count)}. One Python loop takes "
                 f"{duration(own_s / stream.step_count)} a step"
             )
             if backward_s:
                 evidence += f", and about {duration(backward_s / stream.step_count)} more in backward"
-            yield Finding.about(
-                cost,
-                "small_operators",
+            spread = {backward: backward_s} if backward and backward_s else {}
+            claim = Claim(stream, own_s + backward_s, cost, spread, is_one_line=True)
+            title, sampled = (
                 "A Python loop runs many small operators",
-                own_s + backward_s,
-                evidence,
-                ADVICE,
-                subject=line.function,
-                remarks=f" Its largest line is {describe(line)}.",
-                where=line.where,
+                SampledLine(line, line.seconds / inside.seconds),
+            )
+            fix = Fix(id="compile", value="default") if cost.phase == "forward" else None
+            yield Finding(
+                "small_operators", title, line.function, claim, evidence, ADVICE, fix=fix, sampled=sampled
             )
 
 
 def _host_s(cost: Cost) -> float:
-    return float(cost.stream.phases[cost.stream.is_usual, PHASES.index(cost.phase)].mean())
+    return float(cost.stream.host.phase(cost.phase)[cost.stream.is_usual].mean())
 
 
 def _operators(cost: Cost, context: Context) -> int:
@@ -81,26 +82,26 @@ def _operators(cost: Cost, context: Context) -> int:
 
 def _in_largest_loop(samples: Samples, cost: Cost) -> Samples:
     """Gives the samples under the loop that has the most. One that spans phases is the training loop."""
-    stream, loops = cost.stream, Loops(cost.stream.record.sources)
+    stream, loops = cost.stream, cost.stream.record.loops
 
-    def around(stack: int) -> set[Loop]:
+    def around(stack: int) -> set[tuple[str, tuple[int, int]]]:
         frames = (frame for frame in stream.record.stacks[stack] if not frame.package)
-        return {loop for frame in frames for loop in loops.around(frame.file, frame.line)}
+        return {(one.file, loop) for one in frames for loop in loops.get((one.file, one.line), ())}
 
-    entries = stream.samples.entries
+    entries = stream.stacks.entries
     is_elsewhere = np.isin(entries["phase"], [PHASES.index("data"), PHASES.index("backward")])
     outer = {loop for stack in set(entries["stack"][is_elsewhere].tolist()) for loop in around(stack)}
     stacks = defaultdict(list)
     for stack in sorted(set(samples.entries["stack"].tolist())):
-        for loop in around(stack) - outer:
+        for loop in sorted(around(stack) - outer):
             stacks[loop].append(stack)
     under = [samples[np.isin(samples.entries["stack"], chosen)] for chosen in stacks.values()]
     return max(under, key=lambda one: one.seconds, default=samples[np.zeros(len(samples), bool)])
 
 
-def _backward_s(cost: Cost, own_s: float, context: Context) -> float:
+def _backward_s(cost: Cost, own_s: float, phases: dict[str, Cost]) -> float:
     """Estimates the loop's part of backward, as the part that it has of building the graph."""
-    totals = {one.phase: one.total_s for one in context.costs("phase") if one.stream is cost.stream}
+    totals = {name: one.total_s for name, one in phases.items()}
     if cost.phase == "optimizer" or graph_nodes(cost.stream) < LEAST_OPERATORS:
         return 0.0
     building_s = sum(totals.get(phase, 0.0) for phase in {*_BUILD_THE_GRAPH, cost.phase})

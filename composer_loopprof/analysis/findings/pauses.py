@@ -6,25 +6,42 @@ import numpy as np
 
 from ...text import counted, duration
 from ..patterns import ENOUGH_S, LEAST_MEDIAN_S, period_of
-from .base import Context, Finding
+from ..report import Fix
+from ..streams import Stream
+from .base import Claim, Context, Finding, Side
+from .batch_room import has_room
 
+# Saving is worth some time.
 CHECKPOINT_SHARE = 0.1
 LEAST_CHECKPOINTS_S = 0.4
 EVALUATION_SHARE = 0.3
 
 CHECKPOINT_ADVICE = (
     "Save less often, save to a local disk and upload in the background, or leave out what a resume does "
-    "not need. With many ranks, use sharded or asynchronous checkpoints."
-)
-EVALUATION_ADVICE = (
-    "Evaluate less often or on a subset of the batches (in Composer: eval_interval, "
-    "eval_subset_num_batches), and use a larger batch size for it."
+    "not need."
 )
 COLLECTION_ADVICE = (
     "Call gc.freeze() once the model and data are built, so that collections skip them, and remove calls of "
-    "gc.collect() from the loop. With several ranks, use gc.disable() and collect on all of them in the "
-    "same step."
+    "gc.collect() from the loop."
 )
+_WITH_RANKS = {
+    CHECKPOINT_ADVICE: "With many ranks, use sharded or asynchronous checkpoints.",
+    COLLECTION_ADVICE: "Or use gc.disable(), and collect on all ranks in the same step.",
+}
+_LARGER_BATCH = {
+    True: ", and use a larger batch size for it",
+    None: ", and use a larger batch size for it if memory allows",
+    False: "",
+}
+_EVALUATION_SETTINGS = {
+    "composer": " (eval_interval, eval_subset_num_batches)",
+    "lightning": " (val_check_interval, check_val_every_n_epoch, limit_val_batches)",
+    "transformers": " (eval_strategy, eval_steps)",
+}
+
+
+def _for_ranks(advice: str, stream: Stream) -> str:
+    return f"{advice} {_WITH_RANKS[advice]}" if stream.record.header.world_size > 1 else advice
 
 
 def slow_checkpoint(context: Context) -> Iterator[Finding]:
@@ -39,12 +56,13 @@ def slow_checkpoint(context: Context) -> Iterator[Finding]:
                 f"Training stands still for {duration(saves.mean())} at each checkpoint, "
                 f"{counted(len(saves), 'time')} in {counted(cost.stream.step_count, 'step')}"
             )
-            title = "Checkpoints are slow"
-            yield Finding.about(cost, "slow_checkpoint", title, saves.sum(), evidence, CHECKPOINT_ADVICE)
+            title, claim = "Checkpoints are slow", Claim(cost.stream, saves.sum(), cost)
+            advice = _for_ranks(CHECKPOINT_ADVICE, cost.stream)
+            yield Finding("slow_checkpoint", title, cost.name, claim, evidence, advice)
 
 
 def slow_eval(context: Context) -> Iterator[Finding]:
-    """Finds evaluations that hold training up, unless earlier findings explain half of their time."""
+    """Finds evaluations that hold training up. The cure is to run fewer of their steps, not shorter ones."""
     training = next((stream for stream in context.streams if stream.trains), None)
     for stream in context.streams:
         if training is None or stream.trains:
@@ -53,28 +71,22 @@ def slow_eval(context: Context) -> Iterator[Finding]:
         is_inside = stream.positions < training.positions[-1]
         steps, passes = int((stream.is_step & is_inside).sum()), int((stream.is_first & is_inside).sum())
         seconds = min(stream.steady_s * steps / stream.step_count, stream.without_profiler[is_inside].sum())
+        # A tiny job's evaluation is a large share of nothing.
         is_real = (
-            np.quantile(stream.seconds[stream.is_usual], 0.25) >= 2 * LEAST_MEDIAN_S or seconds >= ENOUGH_S
+            np.quantile(stream.times.seconds[stream.is_usual], 0.25) >= 2 * LEAST_MEDIAN_S
+            or seconds >= ENOUGH_S
         )
-        explained_s = context.explained_s(stream)
-        if is_real and context.matters(seconds, EVALUATION_SHARE) and seconds > 2 * explained_s:
+        if is_real and context.matters(seconds, EVALUATION_SHARE):
             evidence = (
-                f"Training stands still for {stream.name} {counted(passes, 'time')}, for "
-                f"{counted(steps, 'step')} of {duration(stream.usual_step_s)} in all"
+                f"Training stands still for {stream.name} {counted(passes, 'time')}, for about "
+                f"{duration(seconds / max(passes, 1))} each time"
             )
-            if explained_s:
-                evidence += ", less what other findings explain"
-            title, seconds = "Evaluation is slow", seconds - explained_s
-            yield Finding(
-                "slow_eval",
-                title,
-                stream,
-                stream.name,
-                seconds,
-                evidence,
-                EVALUATION_ADVICE,
-                shortens_steps=False,
+            claim = Claim(stream, seconds, side=Side.EITHER, saves=None)
+            advice = (
+                "Evaluate less often or on a subset of the batches"
+                f"{_EVALUATION_SETTINGS.get(stream.trainer, '')}{_LARGER_BATCH[has_room(context)]}."
             )
+            yield Finding("slow_eval", "Evaluation is slow", stream.name, claim, evidence, advice)
 
 
 def gc_pauses(context: Context) -> Iterator[Finding]:
@@ -90,5 +102,8 @@ def gc_pauses(context: Context) -> Iterator[Finding]:
                 f"In {stream.name}, Python's garbage collector stops the loop {len(rows):,} times"
                 f"{f', every {period} steps' if period else ''}, for up to {duration(pauses.max())}"
             )
-            title, seconds = "Garbage collection pauses the loop", cost.seconds[~stream.is_start_up].sum()
-            yield Finding.about(cost, "gc_pauses", title, seconds, evidence, COLLECTION_ADVICE)
+            title, fix = "Garbage collection pauses the loop", Fix(id="gc_freeze", value=True)
+            claim = Claim(stream, cost.seconds[~stream.is_start_up].sum(), cost)
+            yield Finding(
+                "gc_pauses", title, cost.name, claim, evidence, _for_ranks(COLLECTION_ADVICE, stream), fix=fix
+            )

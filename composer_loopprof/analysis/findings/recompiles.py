@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...text import counted, ranges
 from ..compiles import Compile, compiles_in
 from ..streams import Stream
-from .base import Context, Finding
+from .base import Claim, Context, Finding, Side
 
 # A healthy function is compiled again for dynamic shapes, and again for evaluation.
 HARMLESS_RECOMPILES = 2
@@ -36,7 +36,7 @@ def recompiles(context: Context) -> Iterator[Finding]:
         last = next((one for one in reversed(worst) if one.guard), worst[-1])
         again = [one for one in worst if one.part == "forward"]
         steps = sorted({one.step for one in again or worst})
-        listed = ranges(steps[:_STEPS_LISTED]) + (", ..." if len(steps) > _STEPS_LISTED else "")
+        listed = ranges(steps[:_STEPS_LISTED]) + " and later ones" * (len(steps) > _STEPS_LISTED)
         evidence = (
             f"In {stream.name}, torch.compile recompiles {last.function} {counted(len(again), 'time')}, at "
             f"step{'s' * (len(steps) > 1)} {listed}"
@@ -52,14 +52,12 @@ def recompiles(context: Context) -> Iterator[Finding]:
         yield Finding(
             "recompiles",
             "torch.compile keeps recompiling",
-            stream,
             last.function,
-            seconds,
+            Claim(stream, seconds or None, side=Side.NEITHER, saves=None),
             evidence,
             SHAPE_ADVICE if "size" in last.guard or "stride" in last.guard else VALUE_ADVICE,
-            remarks,
-            where=last.where,
-            shortens_steps=False,
+            remarks.lstrip(),
+            location=last.where,
         )
 
 

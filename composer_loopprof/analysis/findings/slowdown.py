@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...text import counted, duration
+from ...text import counted, duration, phase_name
 from ..costs import Cost
 from ..patterns import (
     ENOUGH_S,
@@ -16,10 +16,12 @@ from ..patterns import (
     trend_score,
 )
 from ..streams import Stream
-from .base import Context, Finding
+from .base import Claim, Context, Finding
 
+# From the first fifth of the steps to the last.
 GROWTH = 0.3
 LEAST_STEPS = 15
+# In standard deviations from no trend.
 LEAST_TREND = 3.5
 LEAST_PASSES = 4
 _FIRST_STEPS = 5
@@ -38,20 +40,15 @@ def slowdown(context: Context) -> Iterator[Finding]:
         seconds, first, last = _growth(cost)
         if context.matters(seconds):
             evidence = (
-                f"In {cost.stream.name}, {cost.label} grows from {duration(first)} to {duration(last)} a "
-                f"step over {counted(cost.stream.step_count, 'step')}"
+                f"In {cost.stream.name}, {phase_name(cost.label)} grows from {duration(first)} to "
+                f"{duration(last)} a step over {counted(cost.stream.step_count, 'step')}"
             )
+            stream, rows = cost.stream, np.arange(len(cost.seconds))
+            early, late = np.quantile(rows[stream.is_usual], [0.3, 0.5])
+            later, first_ones = stream.is_usual & (rows >= late), stream.is_usual & (rows <= early)
+            claim = Claim(stream, seconds, cost, rows=later, calm_rows=first_ones)
             title, advice = "Steps get slower", _advice(cost.phase)
-            yield Finding.about(
-                cost,
-                "slowdown",
-                title,
-                seconds,
-                evidence,
-                advice,
-                subject=cost.phase,
-                remarks=_growing_work(cost.stream),
-            )
+            yield Finding("slowdown", title, cost.phase, claim, evidence, advice, _growing_work(stream))
 
 
 def growing_pauses(context: Context) -> Iterator[Finding]:
@@ -73,13 +70,12 @@ def growing_pauses(context: Context) -> Iterator[Finding]:
         first = min(pauses[0], _level_at_start(1 + np.arange(len(later)), later, LEAST_PASSES - 1, 0.5))
         if context.matters(seconds := (later - first).clip(0).sum()):
             evidence = (
-                f"In {stream.name}, {cost.label} takes longer after each pass: {duration(first)} "
-                f"at first, and {duration(levels[-1])} after {counted(len(pauses), 'pass')}"
+                f"In {stream.name}, {phase_name(cost.label)} takes longer after each pass: "
+                f"{duration(first)} at first, and {duration(levels[-1])} after {counted(len(pauses), 'pass')}"
             )
-            title, late = "Pauses get longer", rows[2 * passes > len(pauses)]
-            yield Finding.about(
-                cost, "slowdown", title, seconds, evidence, PAUSES_ADVICE, subject=cost.phase, rows=late
-            )
+            late = np.isin(np.arange(len(cost.seconds)), rows[2 * passes > len(pauses)])
+            claim = Claim(stream, seconds, cost, rows=late, calm_rows=stream.is_usual)
+            yield Finding("slowdown", "Pauses get longer", cost.phase, claim, evidence, PAUSES_ADVICE)
 
 
 def _growing_work(stream: Stream) -> str:
@@ -90,7 +86,7 @@ def _growing_work(stream: Stream) -> str:
             amounts = amounts[stream.is_step & (amounts > 0)]
             if len(amounts) >= 3 and (levels := levels_of(amounts, 3, 0.5))[-1] >= (1 + GROWTH) * levels[0]:
                 text += f" A step's {words} grow too, from {levels[0]:,.0f} to {levels[-1]:,.0f}."
-    return text
+    return text.lstrip()
 
 
 def _grows(cost: Cost, is_long_run: bool) -> bool:
@@ -101,7 +97,7 @@ def _grows(cost: Cost, is_long_run: bool) -> bool:
     is_small = growth < LEAST_MEDIAN_S and growth * stream.step_count < 2 * ENOUGH_S
     if growth < GROWTH * own[0] or is_small or trend_score(usual) < LEAST_TREND:
         return False
-    rest = levels_of(stream.seconds[stream.is_usual] - usual, 5)
+    rest = levels_of(stream.times.seconds[stream.is_usual] - usual, 5)
     # Other work on the machine slows every part, and comes all at once.
     factor, others_factor = own[-1] / max(own[0], 1e-9), rest[-1] / max(rest[0], 1e-9)
     if is_gradual(own):
@@ -137,5 +133,6 @@ def _advice(phase: str) -> str:
         return "Look for a cache that no longer fits, storage that throttles, or samples that get larger."
     return (
         "Look for something that is kept and gone through in every step: a list, a metric's state, hooks "
-        "that are added again, a graph that is not freed. Else inputs may grow, or the device may throttle."
+        "that are added again, a graph that is not freed. If there is none, the inputs may grow, or the "
+        "device may throttle."
     )

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...text import counted, duration
+from ...text import duration, phase_name
 from ..causes import Causes
 from ..costs import Cost
 from ..ranks import OFTEN_WAITS, Peers
-from .base import Context, Finding
-from .callbacks import CALLBACK_ADVICE
+from .base import Claim, Context, Finding, SampledLine
+from .callbacks import callback_advice
+from .code import line_advice
+from .places import line_of
 
 _STEPS_LISTED = 4
 
@@ -28,15 +30,18 @@ def stalls(context: Context) -> Iterator[Finding]:
         cause = Causes(stream).of(spikes.rows)
         if not cause.startswith(cost.name):  # another part was slower still in the same steps
             cause = cost.label
+        which = "That adds" if count == 1 else f"Each of the {count:,} stalls adds about"
+        extra, usual = duration(np.median(spikes.extra)), duration(stream.median_step_s)
+        when = _when(stream.numbers[spikes.rows], spikes.period)
         evidence = (
-            f"In {stream.name}, {cause} stalls {_when(stream.numbers[spikes.rows], spikes.period)}, for "
-            f"{duration(np.median(spikes.extra))} where a step takes {duration(stream.usual_step_s)} "
-            f"({counted(count, 'stall')})"
+            f"In {stream.name}, {phase_name(cause)} stalls {when}. {which} {extra} to a step that usually "
+            f"takes {usual}"
         )
-        seconds, advice = spikes.extra.sum(), _advice(cost.phase, spikes.period, "(marker " in cause)
-        yield Finding.about(
-            cost, "stalls", "Some steps stall", seconds, evidence, advice, subject=cause, rows=spikes.rows
-        )
+        rows = np.isin(np.arange(len(cost.seconds)), spikes.rows)
+        claim = Claim(stream, spikes.extra.sum(), cost, rows=rows, calm_rows=stream.is_usual & ~rows)
+        sampled = line_of(claim)
+        advice = _advice(cost, spikes.period, "(marker " in cause, sampled)
+        yield Finding("stalls", "Some steps stall", cause, claim, evidence, advice, sampled=sampled)
 
 
 def _waits_for_tracing(cost: Cost, rows: np.ndarray, peers: Peers) -> bool:
@@ -45,22 +50,25 @@ def _waits_for_tracing(cost: Cost, rows: np.ndarray, peers: Peers) -> bool:
 
 
 def _when(steps: np.ndarray, period: int | None) -> str:
-    listed = ", ".join(map(str, steps[:_STEPS_LISTED])) + (", ..." if len(steps) > _STEPS_LISTED else "")
+    listed, has_more = ", ".join(map(str, steps[:_STEPS_LISTED])), len(steps) > _STEPS_LISTED
     if period:
-        return f"every {period} steps ({listed})"
-    return f"at steps {listed}" if len(steps) > 1 else f"at step {listed}"
+        return f"every {period} steps ({listed}{', ...' * has_more})"
+    return f"at step{'s' * (len(steps) > 1)} {listed}{' and later ones' * has_more}"
 
 
-def _advice(phase: str, period: int | None, is_in_marker: bool) -> str:
-    if phase == "data":
-        return (
-            "Look for large samples, shard changes or slow storage at these steps. "
-            "With workers, a larger prefetch_factor bridges the gaps."
-        )
-    if phase == "callbacks":
-        return CALLBACK_ADVICE
+def _advice(cost: Cost, period: int | None, is_in_marker: bool, sampled: SampledLine | None) -> str:
+    if cost.phase == "data":
+        text = "Look for large samples, shard changes or slow storage at these steps."
+        has_workers = cost.stream.loader.get("num_workers")
+        return f"{text} {'A larger prefetch_factor' if has_workers else 'Loader workers'} would hide them."
+    if cost.phase == "callbacks":
+        return callback_advice(cost.stream)
     if is_in_marker:
         return "Do that marker's work less often, or move it to a thread."
+    # In the model's phases, and with no model attached, the line may only be the call of the model.
+    is_outside_model = cost.phase == "other" and cost.stream.host.phase("forward").any()
+    if sampled and sampled.line.is_users and is_outside_model and period:
+        return line_advice(sampled.line)
     if period:
         return f"Look for what the job does every {period} steps, and put a marker around it."
     return (

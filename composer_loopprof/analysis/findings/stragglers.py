@@ -1,17 +1,22 @@
 """The ranks that the others wait for."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...text import counted, duration
+from ...text import counted, duration, phase_name
 from ..costs import Cost
 from ..patterns import LEAST_MEDIAN_S, LEAST_REPEATED_S, LEAST_SINGLE_S, LONG_RUN_S
+from ..pipelines import is_pipelined
 from ..ranks import OFTEN_WAITS, Peers, name_ranks
-from .base import LEAST_SHARE, Context, Finding
+from ..streams import Stream
+from .base import LEAST_SHARE, Claim, Context, Finding, SampledLine, Side
+from .places import line_of_excess
+from .wording import also_in
 
+# A rank is steadily late if it is so in three of four steps, through one of these stretches of the run.
 _STRETCHES, _STRETCH_STEPS = 10, 50
 
 MOVING_LATENESS = (
@@ -34,6 +39,8 @@ class _Delay:
 
 def straggler(context: Context) -> Iterator[Finding]:
     """Finds the ranks or the node that the others wait for, or lateness that moves between ranks."""
+    if is_pipelined(context.all_streams):
+        return
     for peers in (context.peers[stream.name] for stream in context.streams if stream.name in context.peers):
         delays = list(filter(None, (_in_phase(context, peers, phase) for phase in peers.lateness)))
         if not delays:
@@ -42,20 +49,21 @@ def straggler(context: Context) -> Iterator[Finding]:
         overlap = _latest_s(np.sum([one.late for one in delays], axis=0)) / sum(
             _latest_s(one.late) for one in delays
         )
-        by_culprits: dict[tuple[int, ...], Finding] = {}
+        by_culprits: dict[tuple[int, ...], list[_Delay]] = {}
         for delay in sorted(delays, key=lambda delay: -delay.seconds):
             delay.seconds = overlap * min(delay.seconds, _latest_s(peers.lateness[delay.phase]))
-            finding = _named(peers, delay) if len(delay.culprits) else _moving(peers, delay)
-            key = tuple(delay.culprits)
-            by_culprits[key] = by_culprits[key].including(finding) if key in by_culprits else finding
-        extent = (
-            f" Steps before {peers.stream.numbers[peers.rows[0]]:,} were not compared."
-            if peers.is_cut
-            else ""
-        )
-        for key, finding in by_culprits.items():
-            echo_s = partial(_echo_s, peers, finding, list(key))
-            yield replace(finding, remarks=finding.remarks + extent, echo_s=echo_s)
+            by_culprits.setdefault(tuple(delay.culprits), []).append(delay)
+        for largest, *others in by_culprits.values():
+            seconds = largest.seconds + sum(other.seconds for other in others)
+            spread = _spread(context, peers, largest, seconds)
+            claim = Claim(peers.stream, seconds, None, spread, Side.EITHER, within_s=math.inf)
+            remarks = [also_in(one.phase, one.seconds) for one in others]
+            if peers.is_cut:
+                remarks.append(f"Steps before {peers.stream.numbers[peers.rows[0]]:,} were not compared.")
+            if len(largest.culprits):
+                yield _named(context, peers, largest, claim, " ".join(remarks))
+            else:
+                yield _moving(peers, largest, claim, " ".join(remarks))
 
 
 def _latest_s(late: np.ndarray) -> float:
@@ -66,7 +74,7 @@ def _latest_s(late: np.ndarray) -> float:
 def _in_phase(context: Context, peers: Peers, phase: str) -> _Delay | None:
     """Looks for ranks that are steadily late, then for long delays in one place, then for ones that move."""
     late = peers.lateness[phase][:, peers.is_usual]
-    level, step = float(np.median(peers.level(phase)[peers.is_usual])), peers.stream.usual_step_s
+    level, step = float(np.median(peers.level(phase)[peers.is_usual])), peers.stream.median_step_s
     scale = len(peers.rows) / late.shape[1]  # from the usual steps to all
     # Ranks that share busy cores differ by much for a while, so a short run must show more.
     is_long = context.run_s >= LONG_RUN_S
@@ -107,18 +115,18 @@ def _node_of(peers: Peers, culprits: np.ndarray) -> str | None:
     return node if is_whole and 1 < size < len(peers.nodes) else None
 
 
-def _moving(peers: Peers, delay: _Delay) -> Finding:
+def _moving(peers: Peers, delay: _Delay, claim: Claim, remarks: str) -> Finding:
     stream, by_step = peers.stream, delay.late.max(axis=0)
     evidence = (
         f"In {stream.name}, the lateness moves between ranks: in {np.mean(by_step > 0):.0%} of the steps, "
         f"one of {delay.late.any(axis=1).sum():,} ranks is about {duration(np.median(by_step[by_step > 0]))} "
-        f"late in {delay.phase}, and the others wait"
+        f"late in {phase_name(delay.phase)}, and the others wait"
     )
     title = "Ranks wait for each other"
-    return Finding("straggler", title, stream, delay.phase, delay.seconds, evidence, MOVING_LATENESS)
+    return Finding("straggler", title, delay.phase, claim, evidence, MOVING_LATENESS, remarks)
 
 
-def _named(peers: Peers, delay: _Delay) -> Finding:
+def _named(context: Context, peers: Peers, delay: _Delay, claim: Claim, remarks: str) -> Finding:
     stream, phase, culprits = peers.stream, delay.phase, delay.culprits
     worst = culprits[delay.late[culprits].sum(axis=1).argmax()]
     rank, listed = peers.ranks[worst], name_ranks([peers.ranks[index] for index in culprits])
@@ -131,23 +139,53 @@ def _named(peers: Peers, delay: _Delay) -> Finding:
     late = delay.late[worst]
     evidence = (
         f"In {stream.name}, the other ranks wait for {who} {duration(np.median(late[late > 0]))} late in "
-        f"{phase} in {np.count_nonzero(late):,} of {counted(len(late), 'step')} compared"
+        f"{phase_name(phase)} in {np.count_nonzero(late):,} of {counted(len(late), 'step')} compared"
     )
     title = f"The others wait for rank {rank}"
     advice = f"{_advice(phase, node is not None)} The report with --rank {rank} shows its timings."
-    return Finding("straggler", title, stream, phase, delay.seconds, evidence, advice, rank=rank)
+    sampled = line_on_late_rank(context, stream, phase, rank, delay.seconds)
+    return Finding("straggler", title, phase, claim, evidence, advice, remarks, sampled=sampled, rank=rank)
 
 
-def _echo_s(peers: Peers, finding: Finding, culprits: list[int], cost: Cost) -> float:
-    """By how much this rank differs in a part's phase: from the late ranks, or as one from the others."""
-    if cost.phase not in peers.seconds:
-        return 0.0
-    if not culprits:
-        return finding.seconds if cost.phase in (finding.subject, *OFTEN_WAITS) else 0.0
-    seconds = peers.seconds[cost.phase][:, peers.is_usual].mean(axis=1) * len(peers.rows)
-    difference = np.median(seconds[culprits]) - np.median(np.delete(seconds, culprits))
-    is_culprit = peers.ranks.index(peers.stream.record.header.rank) in culprits
-    return max(0.0, float(difference if is_culprit else -difference))
+def line_on_late_rank(
+    context: Context, stream: Stream, phase: str, rank: int, seconds: float
+) -> SampledLine | None:
+    """Gives the line in which a straggler spends more than the rank that is least late."""
+    peers = context.peers.get(stream.name)
+    if peers is None or phase not in peers.lateness:
+        return None
+    punctual = peers.ranks[int(peers.lateness[phase].sum(axis=1).argmin())]
+    samples = [
+        one.stacks.in_rows(~one.is_start_up).in_phase(phase)
+        for number in (rank, punctual)
+        for one in context.streams_of_rank(number)
+        if one.name == stream.name
+    ]
+    return line_of_excess(samples[0], samples[1], 1.0, seconds) if len(samples) == 2 else None
+
+
+def _spread(context: Context, peers: Peers, delay: _Delay, seconds: float) -> dict[Cost, float]:
+    """Gives the parts in which this rank is late itself, or waits for a late one, with their seconds."""
+    left = {phase: _difference_s(peers, delay, phase) for phase in peers.seconds}
+    spread = {}
+    for cost in sorted(context.parts_of(peers.stream), key=lambda cost: -cost.total_s):
+        if left.get(cost.phase):
+            spread[cost] = min(left[cost.phase], cost.total_s)
+            left[cost.phase] -= spread[cost]
+    scale = seconds / max(seconds, sum(spread.values()))
+    return {cost: scale * own_s for cost, own_s in spread.items()}
+
+
+def _difference_s(peers: Peers, delay: _Delay, phase: str) -> float:
+    """Gives by how much this rank's phase is longer for the delay, in all steps."""
+    own, seconds = peers.ranks.index(peers.stream.record.header.rank), peers.seconds[phase][:, peers.is_usual]
+    if not len(delay.culprits):  # each rank is late in some steps, and waits in the others
+        difference = (seconds[own] - seconds.min(axis=0)).mean() * (phase in (delay.phase, *OFTEN_WAITS))
+    else:
+        means = seconds.mean(axis=1)
+        difference = np.median(means[delay.culprits]) - np.median(np.delete(means, delay.culprits))
+        difference *= 1 if own in delay.culprits else -1
+    return max(0.0, float(difference)) * len(peers.rows)
 
 
 def _advice(phase: str, is_node: bool) -> str:

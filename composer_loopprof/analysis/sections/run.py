@@ -2,6 +2,7 @@
 
 from datetime import datetime, timezone
 
+from ...store.names import shown_location
 from ...store.runs import Run
 from ..report import Report, RunName, TraceRow
 from ..run import RunData
@@ -22,12 +23,14 @@ def add_run(report: Report, data: RunData) -> None:
         "machine": header.machine,
     }
     report["state"] = job_state(data.statuses)
+    report["error"] = data.error
+    report["hang"] = data.hang.row if data.hang else None
     report["other_runs"] = [run_name(runs, other) for other in runs if other is not data.run]
 
 
 def add_traces(report: Report, data: RunData) -> None:
     # With `overwrite`, a later cycle may have taken the file of an earlier one.
-    latest = {path: note for note in data.notes if (path := data.folder.locate(note))}
+    latest = {shown_location(path): note for note in data.notes if (path := data.folder.locate(note))}
     report["traces"] = [
         TraceRow(path=path, stream=n.stream, rank=n.rank, steps=n.steps, partial=n.partial, reason=n.reason)
         for path, n in latest.items()

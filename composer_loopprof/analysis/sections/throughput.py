@@ -1,8 +1,8 @@
 """Samples, tokens and FLOPs a second, and the share of padding."""
 
-from ...store.schema import Header
+from ...store.schema import GENERATED_TOKENS, WAITING_SLOTS, Header
 from ...traces.digest import Digest
-from ..peaks import peak_flops_of
+from ..peaks import card_of
 from ..report import Report, Throughput
 from ..run import RunData
 from ..streams import Stream
@@ -16,7 +16,8 @@ def add_throughput(report: Report, data: RunData) -> None:
         report["streams"][stream.name]["throughput"] = Throughput(
             samples_per_s=per_second(stream, "samples"),
             tokens_per_s=per_second(stream, "tokens"),
-            padding_share=padding_share(stream),
+            generated_tokens_per_s=per_second(stream, GENERATED_TOKENS),
+            padding_share=_waiting_share(stream) if stream.generates else padding_share(stream),
             flops_per_step=flops,
             flops_per_s=rate,
             mfu=rate / peak if rate and peak else None,
@@ -29,17 +30,24 @@ def flops_per_step(digest: Digest) -> float | None:
 
 
 def peak_flops(header: Header) -> float | None:
-    return header.peak_flops or peak_flops_of(header.machine.get("gpu"))
+    card = card_of(header.machine.get("gpu"))
+    return header.peak_flops or (card.flops_per_s["half"] if card else None)
 
 
 def per_second(stream: Stream, quantity: str) -> float | None:
-    """Gives the rate of "samples" or "tokens" in the usual steps, or None if they were not counted."""
+    """Gives the rate of a quantity, such as "samples", in the usual steps, or None if it was not counted."""
     amounts = stream.quantity(quantity)
     if amounts is None:
         return None
     rows = stream.is_usual & (amounts > 0)
     seconds = stream.without_profiler[rows].sum()
     return float(amounts[rows].sum() / seconds) if seconds > 0 else None
+
+
+def _waiting_share(stream: Stream) -> float | None:
+    """Gives the share of generation's slots that are padded, as their answer waits for the longest."""
+    tokens, waiting = stream.quantity(GENERATED_TOKENS), stream.quantity(WAITING_SLOTS)
+    return None if tokens is None or waiting is None else float(waiting.sum() / (tokens + waiting).sum())
 
 
 def padding_share(stream: Stream, kind: str = "padding") -> float | None:

@@ -1,10 +1,5 @@
 """Each stream's times: of its steps, phases, callbacks and markers."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import TypeVar
-
 import numpy as np
 
 from ...phases import PHASES
@@ -15,11 +10,6 @@ from ..stats import stats
 from ..streams import Calls, Stream
 
 LISTED = 10
-# From so many rows on, two series are summed up at a time. More would take too much memory.
-LONG_STREAM = 10**6
-_DATA = PHASES.index("data")
-
-T = TypeVar("T")
 
 
 def add_timings(report: Report, data: RunData) -> None:
@@ -29,7 +19,8 @@ def add_timings(report: Report, data: RunData) -> None:
             "steps": stream.step_count,
             "traced_steps": int(stream.is_traced[steps].sum()),
             "wall_s": stream.wall_s,
-            "step": {**stats(stream, steps, stream.host_seconds[stream.is_step])},
+            "step_s": stream.step_s or None,
+            "step": {**stats(stream, steps, stream.host.seconds[stream.is_step])},
             "phases": _phases(stream, steps),
             "callbacks": _rows(stream, "callback"),
             "markers": _rows(stream, "marker"),
@@ -45,22 +36,14 @@ def add_timings(report: Report, data: RunData) -> None:
         report["streams"][stream.name].update(timings)
 
 
-def _each(stream: Stream, function: Callable[[int], T], indexes: Sequence[int]) -> list[T]:
-    if len(stream.rows) >= LONG_STREAM:
-        with suppress(RuntimeError), ThreadPoolExecutor(2) as pool:  # an exiting process gets no threads
-            return list(pool.map(function, indexes))
-    return list(map(function, indexes))
-
-
 def _phases(stream: Stream, steps: np.ndarray) -> dict[str, PhaseRow]:
-    rows = _each(stream, lambda index: _phase(stream, steps, index), range(len(PHASES)))
-    return {phase: row for phase, row in zip(PHASES, rows, strict=True) if row}
+    return {phase: row for phase in PHASES if (row := _phase(stream, steps, phase))}
 
 
-def _phase(stream: Stream, steps: np.ndarray, index: int) -> PhaseRow | None:
-    seconds = stream.phases[:, index]
+def _phase(stream: Stream, steps: np.ndarray, phase: str) -> PhaseRow | None:
+    seconds = stream.host.phase(phase)
     total = float(seconds.sum(dtype=np.float64))
-    if not total and not stream.device[1][:, index].any():
+    if not total and not (stream.device and stream.device.phase(phase).any()):
         return None
     # A phase that ran only between steps has a total, and no statistics.
     in_steps = seconds[stream.is_step]
@@ -70,14 +53,9 @@ def _phase(stream: Stream, steps: np.ndarray, index: int) -> PhaseRow | None:
 
 
 def _rows(stream: Stream, kind: str) -> list[CallRow]:
-    def row_of(label: int) -> CallRow | None:
-        calls = stream.calls_of(label)
-        return _row(stream, calls) if calls else None
-
-    nothing, labels = np.zeros(0, int), stream.record.labels
+    nothing = np.zeros(0, int)
     rows = {a: _row(stream, Calls(a, nothing, nothing, nothing)) for a in stream.expected if a.kind == kind}
-    chosen = [index for index, label in enumerate(labels) if label.kind == kind]
-    rows |= {labels[at]: row for at, row in zip(chosen, _each(stream, row_of, chosen), strict=True) if row}
+    rows |= {calls.label: _row(stream, calls) for calls in stream.calls(kind)}
     return sorted(rows.values(), key=lambda row: -row["total_s"])
 
 
@@ -90,51 +68,55 @@ def _row(stream: Stream, calls: Calls) -> CallRow:
 
 
 def _slowest_steps(stream: Stream) -> list[SlowStepRow]:
-    on_device = stream.is_paced_by_device
+    on_device = stream.is_on_device
     is_listed = stream.is_step & stream.has_device_time if on_device else stream.is_step
     if is_listed.sum() > LISTED:
-        is_listed = is_listed & (stream.seconds >= np.partition(stream.seconds[is_listed], -LISTED)[-LISTED])
+        is_listed = is_listed & (
+            stream.times.seconds >= np.partition(stream.times.seconds[is_listed], -LISTED)[-LISTED]
+        )
     steps = np.flatnonzero(is_listed)
-    steps = steps[np.argsort(-stream.seconds[steps], kind="stable")[:LISTED]]
+    steps = steps[np.argsort(-stream.times.seconds[steps], kind="stable")[:LISTED]]
+    causes = Causes(stream)
     return [
         {
             "step": int(stream.numbers[row]),
             "epoch": int(stream.epochs[row]),
-            "seconds": float(stream.host_seconds[row]),
-            "device_s": float(stream.seconds[row]) if on_device else None,
+            "seconds": float(stream.host.seconds[row]),
+            "device_s": float(stream.times.seconds[row]) if on_device else None,
             "cause": cause,
+            "where": causes.line_of(row),
             "traced": bool(stream.is_traced[row]),
             "start_up": bool(stream.is_start_up[row]),
         }
-        for row, cause in zip(steps, Causes(stream).of_each(steps), strict=True)
+        for row, cause in zip(steps, causes.of_each(steps), strict=True)
     ]
 
 
 def _add_device_times(stream: Stream, result: StreamReport) -> None:
-    rows, seconds = stream.device
-    if not len(rows):
+    if stream.device is None:
         return
-    whole_s = float(seconds.row_sums().sum()) or 1.0
+    rows = np.flatnonzero(stream.has_device_time)
+    whole_s = float(stream.device.seconds[rows].sum()) or 1.0
 
     def summed_up(times: np.ndarray, at: np.ndarray, counts: np.ndarray | None = None) -> DeviceStats:
         row = stats(stream, at, times, counts)
         return {**row, "share": row["total_s"] / whole_s}
 
     for phase, host in result["phases"].items():
-        column = seconds[:, PHASES.index(phase)].astype(np.float64)
+        column = stream.device.phase(phase)[rows].astype(np.float64)
         steps, total = stream.is_step[rows], float(column.sum())
         steps = steps & (bool(host["count"]) or column[steps].any())
         host["device"] = {**summed_up(column[steps], rows[steps]), "total_s": total, "share": total / whole_s}
-    if stream.is_paced_by_device:
+    if stream.is_on_device:
         steps = rows[stream.is_step[rows]]
-        result["step"]["device"] = summed_up(stream.seconds[steps], steps)
+        result["step"]["device"] = summed_up(stream.times.seconds[steps], steps)
         callbacks = {(row["name"], row["event"]): row for row in result["callbacks"]}
         for index, label in enumerate(stream.record.labels):
-            if label.kind == "callback" and (calls := stream.paced_callback(index)):
+            if label.kind == "callback" and (calls := stream.callback_calls(index)):
                 timed = stream.has_device_time[calls.row]
                 device = summed_up(calls.seconds[timed], calls.row[timed], calls.count[timed])
                 callbacks[label.name, label.event]["device"] = device
     # The GPU spends time in `data` once it has run out of queued work, or on the loader's own kernels.
-    waited = stream.phases[rows, _DATA].astype(np.float64)
-    lost = np.minimum(waited, seconds[:, _DATA])
+    waited = stream.host.phase("data")[rows].astype(np.float64)
+    lost = np.minimum(waited, stream.device.phase("data")[rows])
     result["data_wait"] = {"lost_s": float(lost.sum()), "covered_s": float((waited - lost).sum())}

@@ -9,7 +9,10 @@ _folder, _this = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__n
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _folder]
 try:
     with suppress(ModuleNotFoundError):  # a child may be another environment's Python
-        import_module("composer_loopprof.auto.script").watch()
+        _path = [os.path.dirname(sys.argv[0]), *sys.path]  # Python adds the script's folder after this
+        with import_module("composer_loopprof.imports").own_imports(_path):
+            _script = import_module("composer_loopprof.auto.script")
+        _script.watch()
     try:
         import_module("sitecustomize")  # the one that this one hides
     except ModuleNotFoundError as error:

@@ -1,1 +1,1 @@
-"""What the adapters of all hosts are built from."""
+"""What the adapters of all trainers are built from."""

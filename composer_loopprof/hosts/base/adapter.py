@@ -1,16 +1,20 @@
-"""The base of every host's adapter. Between the user's calls, only the calls themselves are patched."""
+"""The base of every trainer's adapter. Between the user's calls, only the calls themselves are patched."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from threading import get_ident
 from typing import Any, ClassVar
 
-from ...record.host_info import HostInfo
+from ...record.job_info import JobInfo
 from ...record.labels import PHASE, SpanLabel
 from ...record.passes import Pass
 from ...record.recorder import Recorder
 from ...record.recording import Recording
-from .model_hooks import ModelHooks, check_model_and_optimizer
+from ...stand_ins import Bracket
+from ..generation.stream import GenerateStream
+from ..generation.transformers import TransformersGenerate
+from ..phases.attached import Attached, check_model_and_optimizer
+from ..phases.global_patches import GlobalPatches
 from .patching import ADAPTER_ATTRIBUTE, Handle, keep_out_of_copies, patch_method, require, timed
 from .workload import Workload, length_of, loader_facts
 
@@ -30,37 +34,38 @@ def check_stream(stream: object) -> None:
 
 
 class Adapter:
-    """Joins one host to a Profiler.
+    """Joins one trainer to a Profiler.
 
-    A subclass patches the host in `hook`, and from there calls `start`, `open_pass` and the methods
+    A subclass patches the trainer in `hook`, and from there calls `start`, `open_pass` and the methods
     for steps. Those do nothing while no pass is open. It hands over its model, optimizer and device
     in `workload`, its loader in `open_pass` and each batch in `got_batch`.
     """
 
     NAME: ClassVar[str]
-    # The methods that bracket a call of the user's, and the other attributes that the host must have.
+    # The methods that bracket a call of the user's, and the other attributes that the trainer must have.
     CALLS: ClassVar[tuple[str, ...]] = ()
     REQUIRES: ClassVar[tuple[str, ...]] = ()
-    # Whether the host's step is opaque, so that only the user's model and optimizer can split it.
+    # Whether the trainer's step is opaque, so that only the user's model and optimizer can split it.
     TAKES_MODEL: ClassVar[bool] = False
 
-    def __init__(self, profiler: Any, recorder: Recorder, host: Any = None) -> None:
-        self.profiler, self.recorder, self.host = profiler, recorder, host
+    def __init__(self, profiler: Any, recorder: Recorder, trainer: Any = None) -> None:
+        self.profiler, self.recorder, self.trainer = profiler, recorder, trainer
         self.timeline, self.labels, self.faults = recorder.timeline, recorder.labels, recorder.faults
         self.settings = recorder.settings
-        self.model_hooks = ModelHooks(self.timeline, self.faults)
+        self.attached: Attached = profiler._attached
         self.stream: str | None = None
         self.is_automatic = False  # attached by `loopprof run`, so it gives way to the script's own profiler
-        self._attached = Workload()
+        self._given = Workload()
         self._attachment = ExitStack()
         # These last for one call.
-        self.host_info: HostInfo
+        self.job_info: JobInfo
         self.stack = ExitStack()
         self.recording: Recording | None = None
         self.pass_: Pass | None = None
-        # The calls that are running, outermost first. The host's callbacks may make further ones.
+        self.generations: GenerateStream | None = None
+        # The calls that are running, outermost first. The trainer's callbacks may make further ones.
         self.methods: list[str] = []
-        # How many of the host's events are being dispatched. One that a callback fires is not the loop's.
+        # How many of the trainer's events are being dispatched. One that a callback fires is not the loop's.
         self.events_running = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,18 +74,18 @@ class Adapter:
     # Attaching
 
     def attach(self, stream: str | None = None, model: Any = None, optimizer: Any = None) -> Handle:
-        """Checks the arguments and binds to the host. An earlier attachment ends, as when a cell is rerun."""
+        """Checks the arguments and binds to the trainer. An earlier attachment to it ends."""
         if stream is not None:
             check_stream(stream)
         check_model_and_optimizer(model, optimizer)
         if not self.TAKES_MODEL and (model is not None or optimizer is not None):
             raise ValueError(f"{self.NAME} knows its own model and optimizer; leave these arguments out")
-        require(self.host, *self.CALLS, *self.REQUIRES)
-        self.stream, self._attached = stream, Workload(model, optimizer)
+        require(self.trainer, *self.CALLS, *self.REQUIRES)
+        self.stream, self._given = stream, Workload(model, optimizer)
         self.check()
-        if earlier := adapter_on(self.host):
+        if earlier := adapter_on(self.trainer):
             earlier.detach()
-        attributes = vars(self.host)
+        attributes = vars(self.trainer)
         attributes[ADAPTER_ATTRIBUTE] = self
         self._attachment.callback(attributes.pop, ADAPTER_ATTRIBUTE, None)
         self.bind(self._attachment)
@@ -90,13 +95,13 @@ class Adapter:
         self._attachment.close()
 
     def check(self) -> None:
-        """Raises ValueError if the host, as it is set up, cannot be profiled."""
+        """Raises ValueError if the trainer, as it is set up, cannot be profiled."""
 
     def bind(self, stack: ExitStack) -> None:
-        """Sends the host's calls through `run_call` until the stack closes."""
-        keep_out_of_copies(stack, self.host)
+        """Sends the trainer's calls through `run_call` until the stack closes."""
+        keep_out_of_copies(stack, self.trainer)
         for name in self.CALLS:
-            patch_method(stack, self.host, name, self.run_call, name)
+            patch_method(stack, self.trainer, name, self.run_call, name)
 
     # Calls
 
@@ -107,7 +112,7 @@ class Adapter:
             if len(self.methods) == 1 and not self._gives_way():
                 self.stack = stack
                 with self.guard():
-                    self.model_hooks.add(stack, self._attached.model, self._attached.optimizer)
+                    self.attached.add(stack, self._given.model, self._given.optimizer)
                     self.hook(method, kwargs)
             return original(*args, **kwargs)
 
@@ -119,15 +124,15 @@ class Adapter:
         raise NotImplementedError
 
     def workload(self) -> Workload:
-        """What the host trains. It is asked when a call starts, and again until a GPU is found."""
-        return self._attached
+        """What the trainer trains. It is asked when a call starts, and again until a GPU is found."""
+        return self._given
 
     def start(self, train_stream: str | None, **facts: Any) -> None:
         """Records until `self.stack` closes.
 
         Args:
             train_stream: The stream that trains; None if the call only evaluates or predicts.
-            facts: Fields of `HostInfo`, such as `first_step`.
+            facts: Fields of `JobInfo`, such as `first_step`.
         """
         self.record(train_stream, **facts)
         if self.recording and train_stream:
@@ -135,45 +140,51 @@ class Adapter:
 
     def record(self, train_stream: str | None, **facts: Any) -> None:
         """As `start`, but leaves it to the first pass to name the call's first stream."""
-        host_info = self._host_info_for(
-            HostInfo(self.NAME.lower(), device=self.workload().find_device(), **facts),
-            train_stream,
-        )
-        if self.recorder.recording is None:  # only for this call, as it keeps the trainer alive
-            host_info.find_device = lambda: self.workload().find_device()
-            self.stack.callback(setattr, host_info, "find_device", None)
-            host_info.find_model = lambda: self.workload().model
-            self.stack.callback(setattr, host_info, "find_model", None)
-        self.recording = self.stack.enter_context(self.recorder.record(host_info, train_stream is None))
-        self.host_info = host_info
-        host_info.has_trained = host_info.has_trained or train_stream is not None
+        described = JobInfo(self.NAME.lower(), device=self.workload().find_device(), **facts)
+        job_info = self._job_info_for(described, train_stream)
+        if is_outermost := self.recorder.recording is None:
+            job_info.workload = self.workload
+            self.stack.callback(setattr, job_info, "workload", None)
+            self.stack.callback(self.attached.refresh)
+        self.recording = self.recorder.record(self.stack, job_info, train_stream is None)
+        if is_outermost:
+            self.attached.refresh()
+        self.job_info = job_info
+        job_info.has_trained = job_info.has_trained or train_stream is not None
         _active.append(self)
         self.stack.callback(_active.remove, self)
         self.stack.push(self._end_recording)
+        if is_outermost and self.recording:
+            self.generations = self.attached.generations = GenerateStream(self)
+            self.stack.callback(setattr, self.attached, "generations", None)
+            self.stack.callback(self.generations.write_arrived)
+            # In a loop of the script's own, `loopprof run` watches from the import on.
+            if self.trainer is not None or not self.is_automatic:
+                self._watch_generate()
         if self.recording and self.settings.lost:
             lost = ", ".join(self.settings.lost)
             self.faults.warn(
                 "copy", f"this Profiler is a copy, and goes without what could not be pickled: {lost}."
             )
 
-    def _host_info_for(self, described: HostInfo, train_stream: str | None) -> HostInfo:
+    def _job_info_for(self, described: JobInfo, train_stream: str | None) -> JobInfo:
         """Returns the job that the Profiler has, if this call goes on with it, and else the new one."""
-        host_info = self.recorder.host_info
-        if host_info and self.recorder.recording:  # inside another call
-            return host_info
-        if host_info is None or host_info.owner is not described.owner:
+        job_info = self.recorder.job_info
+        if job_info and self.recorder.recording:  # inside another call
+            return job_info
+        if job_info is None or job_info.owner is not described.owner:
             return described
-        if described.resumed and not host_info.resumed and train_stream and not host_info.has_trained:
+        if described.resumed and not job_info.resumed and train_stream and not job_info.has_trained:
             described.evaluated_first = True
             return described
-        host_info.device = described.device
-        return host_info
+        job_info.device = described.device
+        return job_info
 
     def _end_recording(self, error_type: object, *_: object) -> None:
         try:
             self.close_pass(is_complete=error_type is None)
         finally:
-            self.recording = None
+            self.recording = self.generations = None
 
     @property
     def is_recording(self) -> bool:
@@ -184,7 +195,7 @@ class Adapter:
 
     def steps_so_far(self, stream: str) -> int:
         """Counts the steps that a stream has had in this attempt."""
-        latest = self.host_info.latest_passes.get(stream)
+        latest = self.job_info.latest_passes.get(stream)
         return latest.steps_before + latest.steps if latest else 0
 
     def new_pass(
@@ -196,6 +207,8 @@ class Adapter:
         epoch: int = 0,
         first_step: int = 0,
         first_batch: int = 0,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
         state: Any = None,
         facts: dict[str, Any] | None = None,
         is_main: bool | None = None,
@@ -204,26 +217,32 @@ class Adapter:
 
         Args:
             stream: The name under which it is reported.
-            loader: What it reads, if the host shows that.
+            loader: What it reads, if the trainer shows that.
             length: Its number of steps, if that is not the loader's length.
-            epoch: The host's count. If the stream has had this epoch already, the next is taken.
+            epoch: The trainer's count. If the stream has had this epoch already, the next is taken.
             first_step: The number of its first step.
             first_batch: How many steps of this epoch were taken before a resume.
+            max_steps: After how many steps in all training ends, if the trainer knows that.
+            max_epochs: The same in epochs. An evaluation gives neither, since training may follow it.
             state: What the schedule is called with, if not the pass itself.
-            facts: What the host knows of the loader beyond its settings.
+            facts: What the trainer knows of the loader beyond its settings.
             is_main: Whether it is traced by default, if that is not so of the call's first stream.
         """
         assert self.recording
-        if latest := self.host_info.latest_passes.get(stream):
+        length = length_of(loader) if length is None else length
+        plans = [max_steps - first_step] if max_steps and max_steps > 0 else []
+        if length and max_epochs and max_epochs > 0:
+            plans.append((max_epochs - epoch) * length - first_batch)
+        if latest := self.job_info.latest_passes.get(stream):
             goes_on = first_batch > 0 or latest.steps == 0
             epoch = max(epoch, latest.epoch if goes_on else latest.epoch + 1)
         facts = loader_facts(loader) | (facts or {})
-        # A host's restored state may hold NumPy's numbers, which the files cannot.
+        # A trainer's restored state may hold NumPy's numbers, which the files cannot.
         pass_ = self.recording.open_pass(stream, int(epoch), state, facts, int(first_step), is_main)
         pass_.profiler, pass_.first_batch = self.profiler, int(first_batch)
-        pass_.dataloader_len = length_of(loader) if length is None else length
+        pass_.dataloader_len, pass_.planned_steps = length, int(min(plans)) if plans else None
         pass_.steps_before = self.steps_so_far(stream)
-        self.host_info.latest_passes[stream] = pass_
+        self.job_info.latest_passes[stream] = pass_
         return pass_
 
     def open_pass(self, stream: str, loader: Any, **place: Any) -> None:
@@ -241,23 +260,18 @@ class Adapter:
                     self.log_pass(pass_)
 
     def log_pass(self, pass_: Pass) -> None:
-        """Gives the metrics of a pass that has ended to the host's loggers, if it has any."""
+        """Gives the metrics of a pass that has ended to the trainer's loggers, if it has any."""
 
-    @contextmanager
-    def inner_passes(self, *normal_flow: type[BaseException]) -> Iterator[None]:
+    def inner_passes(self, *normal_flow: type[BaseException]) -> AbstractContextManager[None]:
         """Makes the passes that are opened in this block lie inside the current one, and end with it."""
         outer = self.pass_, self.events_running
         self.pass_, self.events_running = None, 0
-        is_complete = False
-        try:
-            yield
-            is_complete = True
-        except normal_flow:
-            is_complete = True
-            raise
-        finally:
-            self.close_pass(is_complete)
+
+        def end(error: BaseException | None) -> None:
+            self.close_pass(is_complete=error is None or isinstance(error, normal_flow))
             self.pass_, self.events_running = outer
+
+        return Bracket(end)
 
     # Steps
 
@@ -270,6 +284,7 @@ class Adapter:
         if self.recording and (pass_ := self.pass_):
             pass_.switch(None)
             if pass_.step is None:
+                self.attached.step_begins()
                 self.recording.begin_step(pass_)
 
     def begin_fetch(self, is_last: bool = False) -> None:
@@ -280,7 +295,7 @@ class Adapter:
             pass_.switch(DATA)
 
     def got_batch(self, batch: Any, samples: float | None = None, tokens: int | None = None) -> None:
-        """Counts a batch for the innermost step. A host that knows its size passes that too."""
+        """Counts a batch for the innermost step. A trainer that knows its size passes that too."""
         if self.recording and self.is_recording:
             self.recording.count_batch(batch, samples, tokens)
 
@@ -301,6 +316,28 @@ class Adapter:
     def cut_step_short(self) -> None:
         if self.recording and self.pass_:
             self.recording.end_step(self.pass_, is_complete=False)
+
+    # Generation
+
+    def _watch_generate(self) -> None:
+        def failed(error: Exception) -> None:
+            patches.close()
+            self.faults.failed("timing generate()", error)
+
+        patches = GlobalPatches(get_ident(), failed)
+        self.stack.callback(patches.close)
+        TransformersGenerate(patches, lambda: self.generations).start()
+
+    def announce_generation(self, model: Any) -> None:
+        """Tells all adapters of this call, since a trainer may run inside a `with profiler:` block."""
+        for adapter in [one for one in _active if one.is_recording]:
+            adapter.generation_starts(model)
+
+    def generation_starts(self, model: Any) -> None:
+        """Is told of a call of `generate` before its pass opens."""
+
+    def generation_ends(self, is_complete: bool) -> None:
+        """Is told of it again once its pass has closed."""
 
     # Patches, which last until the call ends
 

@@ -1,4 +1,4 @@
-"""Timing each callback while the host's own dispatcher calls it. The registrations are never touched."""
+"""Timing each callback while the trainer's own dispatcher calls it. The registrations are never touched."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,7 @@ from ...record.timeline import Span
 
 
 def is_own(instance: Any, hook: str, packages: tuple[str, ...], bases: tuple[str, ...]) -> bool:
-    """Whether there is such a hook, and it is not the empty one of a base class in the host's package."""
+    """Whether there is such a hook, and it is not the empty one of a base class in the trainer's package."""
     method = getattr(instance, hook, None)
     package = str(getattr(method, "__module__", "")).partition(".")[0]
     owner = str(getattr(method, "__qualname__", "")).partition(".")[0]
@@ -49,7 +49,7 @@ class Names:
 
 
 class StandIn:
-    """Takes the place of the host's collection of callbacks, until the dispatcher first looks at it."""
+    """Takes the place of the trainer's collection of callbacks, until the dispatcher first looks at it."""
 
     def __init__(self, dispatch: "Dispatch") -> None:
         self.dispatch = dispatch
@@ -73,9 +73,9 @@ class StandIn:
 
 
 class Dispatch:
-    """Makes the host's dispatcher loop over its live collection through a generator.
+    """Makes the trainer's dispatcher loop over its live collection through a generator.
 
-    The time between two of its turns is one callback's. Order, late additions and removals are the host's.
+    The time between two of its turns is one callback's. Order, late additions and removals are the trainer's.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Dispatch:
         self._plans: defaultdict[Any, dict[int, tuple[Any, SpanLabel | None, Any]]] = defaultdict(dict)
 
     def run(self, event: Any, dispatcher: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Calls the host's dispatcher for one event. A callback may do so again."""
+        """Calls the trainer's dispatcher for one event. A callback may do so again."""
         outer_span, self._span = self._span, None
         self._real, self._event = self._attributes[self._attribute], event
         self._attributes[self._attribute] = self._stand_in
@@ -145,5 +145,5 @@ class Dispatch:
 
 
 def is_a(instance: Any, *class_names: str) -> bool:
-    """Like `isinstance`, but by name, because an adapter imports nothing of its host."""
+    """Like `isinstance`, but by name, because an adapter imports nothing of its trainer."""
     return any(kind.__name__ in class_names for kind in type(instance).__mro__)

@@ -1,6 +1,7 @@
-"""Replacing a method on one object, reversibly. Nothing is patched for the whole process."""
+"""Replacing a method on one object, reversibly. Its class stays as it is."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,11 +17,19 @@ _ABSENT = object()
 
 
 class _Patch(functools.partial):
-    """Pickles and deep-copies as the method that it hides, so a saved object holds nothing of ours."""
+    """Pickles, copies and inspects as the method that it hides, so a saved object holds nothing of ours."""
 
     owner: Any
     name: str
     before: Any  # the instance's own attribute of that name, if it had one
+    __wrapped__: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__signature__":
+            return inspect.signature(self.__wrapped__)
+        if name in ("__self__", "__func__", "__code__", "__defaults__", "__kwdefaults__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
 
     def __reduce__(self) -> Any:
         if self.before is _ABSENT:
@@ -28,13 +37,13 @@ class _Patch(functools.partial):
         return operator.getitem, ([self.before], 0)
 
 
-def require(host: object, *attributes: str) -> None:
+def require(trainer: object, *attributes: str) -> None:
     """Refuses a version of a trainer that lacks something we rely on."""
     for attribute in attributes:
         try:
-            operator.attrgetter(attribute)(host)
+            operator.attrgetter(attribute)(trainer)
         except AttributeError:
-            kind = f"{type(host).__module__}.{type(host).__name__}"
+            kind = f"{type(trainer).__module__}.{type(trainer).__name__}"
             raise ValueError(f"this version of {kind} cannot be profiled: it has no `{attribute}`") from None
 
 
@@ -43,21 +52,16 @@ def patch_method(
 ) -> None:
     """Until the stack closes, `owner.name(...)` calls `replacement(*arguments, original, ...)`.
 
-    A host's private signatures change, so a replacement passes on whatever it gets. See `argument`.
+    A trainer's private signatures change, so a replacement passes on whatever it gets. See `argument`.
     """
     original = getattr(owner, name)
     _install(stack, owner, name, _Patch(replacement, *arguments, original), original)
 
 
-def replace_method(stack: ExitStack, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Until the stack closes, `owner.name(...)` calls `replacement(...)`, which does not get the original."""
-    _install(stack, owner, name, _Patch(replacement), getattr(owner, name))
-
-
-def keep_out_of_copies(stack: ExitStack, owner: Any, *cleaners: Callable[[dict[str, Any]], None]) -> None:
-    """Makes pickles and copies of the owner leave out our patches, and what the cleaners remove."""
+def keep_out_of_copies(stack: ExitStack, owner: Any) -> None:
+    """Makes pickles and copies of the owner leave out our patches."""
     get_state = getattr(owner, "__getstate__", functools.partial(vars, owner))  # Python 3.10 has no default
-    _install(stack, owner, "__getstate__", _Patch(_clean_state, cleaners, get_state), get_state)
+    _install(stack, owner, "__getstate__", _Patch(lambda: without_patches(get_state())), get_state)
 
 
 def _install(stack: ExitStack, owner: Any, name: str, patch: _Patch, original: Any) -> None:
@@ -81,14 +85,6 @@ def _undo(attributes: dict[str, Any], name: str) -> None:
         attributes[name] = before
 
 
-def _clean_state(cleaners: Any, get_state: Callable[[], Any]) -> Any:
-    state = without_patches(get_state())
-    if isinstance(state, dict):
-        for clean in cleaners:
-            clean(state)
-    return state
-
-
 def without_patches(state: Any) -> Any:
     """Returns a copy of an object's attributes as they would be without us."""
     if not isinstance(state, dict):
@@ -104,7 +100,7 @@ def without_patches(state: Any) -> Any:
 def argument(
     args: tuple[Any, ...], kwargs: dict[str, Any], position: int, name: str, default: Any = None
 ) -> Any:
-    """Returns one argument of a host's call, whether it came by position or by name."""
+    """Returns one argument of a trainer's call, whether it came by position or by name."""
     return args[position] if position < len(args) else kwargs.get(name, default)
 
 
@@ -128,7 +124,7 @@ class Handle:
         self._stack = stack
 
     def remove(self) -> None:
-        """Leaves the host as it was before. During a trainer's run, it takes effect after that run."""
+        """Leaves the trainer as it was before. During a trainer's run, it takes effect after that run."""
         self._stack.close()
 
     def __enter__(self) -> "Handle":

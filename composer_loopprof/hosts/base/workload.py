@@ -1,4 +1,4 @@
-"""What can be read from a job's model and loader, whatever its host."""
+"""What can be read from a job's model and loader, whatever its trainer."""
 
 import inspect
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ...faults import ignoring
-from ...record.environment import placement
+from ...record.launchers import placement
 
 _SETTINGS = ("batch_size", "num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
 # How far a DataLoader is looked for inside whatever wraps it.
@@ -19,14 +19,18 @@ _MOST_WRAPPERS, _MOST_PARTS = 3, 100
 
 @dataclass(frozen=True)
 class Workload:
-    """What a host trains. What it does not know is None."""
+    """What a trainer trains. What it does not know is None."""
 
     model: Any = None
     optimizer: Any = None
     device: torch.device | None = None
+    # Any further models and optimizers, such as a teacher or a GAN's second half.
+    others: tuple[Any, ...] = ()
+    # The samples in one forward pass of training, where the trainer splits the loader's batches.
+    microbatch: int | None = None
 
     def find_device(self) -> torch.device | None:
-        """Returns the host's device, or else the model's accelerator. One on the CPU may yet be moved."""
+        """Returns the trainer's device, or else the model's accelerator. One on the CPU may yet be moved."""
         if self.device is not None or not isinstance(self.model, torch.nn.Module):
             return self.device
         moved = (weights for weights in self.model.parameters() if not (weights.is_cpu or weights.is_meta))

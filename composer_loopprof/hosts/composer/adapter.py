@@ -2,13 +2,15 @@
 
 import functools
 import logging
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import repeat
 from typing import Any
 
 import torch
-from composer import Engine, Event
+from composer import Engine, Event, TimeUnit
 from composer.loggers import LoggerDestination
 from torch.compiler import is_dynamo_compiling
 
@@ -20,7 +22,7 @@ from ...tracing.listeners import Listeners
 from ..base.adapter import DATA, Adapter, adapter_on
 from ..base.patching import Handle, argument, require, timed
 from ..base.workload import Workload
-from .binding import answering, bracketed_class, is_engines
+from .binding import answering, bracketed_class
 from .engine_markers import EngineMarkers
 from .uploads import upload
 
@@ -78,16 +80,15 @@ class Composer(Adapter):
         if any(given is not None for given in (stream, model, optimizer)):
             raise ValueError("Composer knows its own streams, model and optimizer; leave these out")
         handle = super().attach()
-        self.host = None
+        self.trainer = None
         return handle
 
     def check(self) -> None:
-        require(Engine, "_run_callbacks", "_debug_log", "_assert_dataloader_and_duration_set")
-        require(Engine, "_run_algorithms", "_run_nonlogger_callbacks", "_run_loggers")
+        require(Engine, "_run_callbacks", "_debug_log")
         if self._is_being_built:
             return
-        earlier = adapter_on(self.host)
-        if self.host.state.profiler is not None and not (earlier and earlier.is_automatic):
+        earlier = adapter_on(self.trainer)
+        if self.trainer.state.profiler is not None and not (earlier and earlier.is_automatic):
             raise ValueError(
                 "this Trainer has a profiler already; give it one only, as Trainer(profiler=...)"
             )
@@ -95,7 +96,7 @@ class Composer(Adapter):
             raise ValueError("to upload traces through Composer, pass the profiler as Trainer(profiler=...)")
 
     def bind(self, stack: ExitStack) -> None:
-        trainer = self.host
+        trainer = self.trainer
         plain: Any = type(trainer)
         self._state = state = trainer.state
         self._trainer, self._listeners = weakref.ref(trainer), self.recorder.listeners
@@ -134,8 +135,8 @@ class Composer(Adapter):
         if method == "close":
             self._close_handlers()
             return original(*args, **kwargs)
-        outer = self.host, self._passes
-        self.host, self._passes = trainer, {}
+        outer = self.trainer, self._passes
+        self.trainer, self._passes = trainer, {}
         stretch = self.pass_.stretch if self.pass_ else None
         try:
             if self.pass_:
@@ -143,7 +144,7 @@ class Composer(Adapter):
             with self.inner_passes():
                 return self.run_call(method, original, *args, **kwargs)
         finally:
-            self.host, self._passes = outer
+            self.trainer, self._passes = outer
             if self.pass_:
                 self.pass_.switch(None)
                 self.pass_.stretch = stretch
@@ -153,10 +154,12 @@ class Composer(Adapter):
     def workload(self) -> Workload:
         state = self._state
         device = torch.device(_DEVICE_TYPES.get(state.device.name, state.device.name))
-        return Workload(state.model, next(iter(state.optimizers), None), device)
+        size = state.device_train_microbatch_size
+        microbatch = size if isinstance(size, int) else None
+        return Workload(state.model, next(iter(state.optimizers), None), device, microbatch=microbatch)
 
     def hook(self, method: str, kwargs: dict[str, Any]) -> None:
-        trainer, state = self.host, self._state
+        trainer, state = self.trainer, self._state
         if trainer.python_log_level and log.level == logging.NOTSET:
             log.setLevel(trainer.python_log_level.upper())
         self.record(
@@ -188,8 +191,7 @@ class Composer(Adapter):
         return self.labels.get("gap", f"after {after}")
 
     def _patch_trainer(self) -> None:
-        trainer, state = self.host, self._state
-        self._engine_runs_events = bool(self.settings.handlers) or not is_engines(trainer.engine.run_event)
+        trainer, state = self.trainer, self._state
         self.patch(trainer.engine, "run_event", self._run_event)
         self.patch(trainer.engine, "_run_callbacks", self._markers.run_callbacks, trainer.engine)
         self.patch(trainer, "_iter_dataloader", self._batches)
@@ -229,19 +231,17 @@ class Composer(Adapter):
             self._close_pass("train")
         self.events_running += 1
         try:
-            engine = self.host.engine
-            if self._engine_runs_events or event is Event.INIT or engine._is_closed:
-                result = run(event)
-            else:
-                result = self._markers.run_event(engine, event)
+            result = run(event)
             if self._listeners.active:
-                arguments = ("run_event", event, self._state, self.host.logger)
+                arguments = ("run_event", event, self._state, self.trainer.logger)
                 timed(self.timeline, PHASE["profiler"], self._listeners.notify, *arguments)
         finally:
             self.events_running -= 1
         if name in _STEP_ENDS:
             if pass_ := self._passes.get(_STEP_ENDS[name]):
                 self.recording.end_step(pass_)
+                if name == "batch_checkpoint":
+                    self._estimate_end(pass_)
         elif name in _PASS_ENDS:
             self._close_pass(_PASS_ENDS[name], unless_in_step=True)
         else:
@@ -254,9 +254,13 @@ class Composer(Adapter):
         self._close_pass(mode)
         state, stream = self._state, str(self._state.dataloader_label)
         if mode == "train":
+            end = state.max_duration
             pass_ = self.new_pass(
                 stream,
                 state.dataloader,
+                length=None if state.dataloader_len is None else int(state.dataloader_len),
+                max_steps=end.value if end is not None and end.unit is TimeUnit.BATCH else None,
+                max_epochs=end.value if end is not None and end.unit is TimeUnit.EPOCH else None,
                 epoch=int(state.timestamp.epoch),
                 first_step=int(state.timestamp.batch),
                 first_batch=int(state.timestamp.batch_in_epoch),
@@ -268,9 +272,19 @@ class Composer(Adapter):
             pass_ = self.new_pass(stream, state.dataloader, state=_StreamState(state, mode))
         self.pass_ = self._passes[mode] = pass_
 
+    def _estimate_end(self, pass_: Pass) -> None:
+        """Turns a `max_duration` in samples or tokens into steps, by the batches so far."""
+        end, now = self._state.max_duration, self._state.timestamp
+        if (
+            end is not None
+            and end.unit in (TimeUnit.SAMPLE, TimeUnit.TOKEN)
+            and (done := int(now.get(end.unit)))
+        ):
+            pass_.planned_steps = math.ceil(int(now.batch) * end.value / done) - pass_.first_step
+
     def _transforms(self) -> dict[str, Any]:
         """Times the DataSpec's transforms, which are known only once fit() has looked at its arguments."""
-        spec = self.host._train_data_spec
+        spec = self.trainer._train_data_spec
         if spec is None or spec.batch_transforms == spec.microbatch_transforms == spec._default_transforms:
             return {}
         if spec.microbatch_transforms != spec._default_transforms and spec is not self._timed_spec:
@@ -282,17 +296,14 @@ class Composer(Adapter):
         pass_ = self._passes.get(mode)
         if pass_ is None or self.recording is None or (unless_in_step and pass_.step):
             return
-        del self._passes[mode]
-        self.recording.close_pass(pass_)
+        self.pass_ = self._passes.pop(mode)
+        self.close_pass()
         self.pass_ = next(reversed(self._passes.values()), None)
-        if pass_.steps:
-            with self.faults.guard("logging the timings"):
-                self._log(pass_)
 
-    def _log(self, pass_: Pass) -> None:
+    def log_pass(self, pass_: Pass) -> None:
         if log.isEnabledFor(logging.INFO):
             log.info("loopprof: %s", pass_.describe())
-        self.host.logger.log_metrics(pass_.metrics())
+        self.trainer.logger.log_metrics(pass_.metrics())
 
     def _batches(self, iterate: Callable[[Any], Iterator[Any]], trainer_mode: Any) -> Iterator[Any]:
         """Wraps the Trainer's generator, which fires BEFORE_DATALOADER, fetches and syncs the ranks."""
@@ -304,7 +315,7 @@ class Composer(Adapter):
             self._open_pass(mode)
         pass_ = self._passes[mode]
         is_replayed = (
-            mode == "train" and self.host.spin_dataloaders and "train" not in state.dataset_resumption
+            mode == "train" and self.trainer.spin_dataloaders and "train" not in state.dataset_resumption
         )
         replays = pass_.first_batch if is_replayed else 0
         length = None if state.dataloader_len is None else int(state.dataloader_len)
@@ -319,7 +330,7 @@ class Composer(Adapter):
             # Before the first step, so that workers are not forked from inside a torch.profiler session.
             iterator = timed(self.timeline, DATA, iter, loader)
             begin_fetch()
-            return _Fetcher(lambda: fetch(iterator))
+            return map(fetch, repeat(iterator))  # it ends when `fetch` raises StopIteration
 
         def fetch(iterator: Iterator[Any]) -> Any:
             self.switch(DATA if fetches >= replays else self.replay)
@@ -390,17 +401,6 @@ class _Opener:
 
     def __iter__(self) -> Iterator[Any]:
         return self._open_loader()
-
-
-class _Fetcher:
-    def __init__(self, fetch: Callable[[], Any]) -> None:
-        self._fetch = fetch
-
-    def __iter__(self) -> "_Fetcher":
-        return self
-
-    def __next__(self) -> Any:
-        return self._fetch()
 
 
 ADAPTER = Composer

@@ -1,13 +1,14 @@
 """Joining a Trainer. We are not among its callbacks, so its checkpoints know nothing of us."""
 
 import functools
-import inspect
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...calls import stack_from
 from ...record.markers import Marker
+from ...stand_ins import stand_in_for
 from ..base.adapter import adapter_on
 from ..base.patching import without_patches
 
@@ -17,22 +18,15 @@ NO_MARKER = Marker()
 
 def trainer_being_built(state: Any) -> Any:
     """Finds the Trainer whose constructor is running. Its State does not lead to it, but the stack does."""
-    frame = inspect.currentframe()
-    while frame:
+    for frame in stack_from(sys._getframe()):
         owner = frame.f_locals.get("self")
         if hasattr(owner, "fit") and vars(owner).get("state") is state:
             return owner
-        frame = frame.f_back
     return None
 
 
 # The EngineMarkers of each Trainer that is attached, by the id of its State.
 answering: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-
-
-def is_engines(method: Any) -> bool:
-    """Whether a method is as Composer's engine defines it, and no one has overridden or wrapped it."""
-    return bool(getattr(method, "__globals__", {}).get("__name__") == _ENGINE)
 
 
 def engine_marker(name: str, actions: Any) -> Any:
@@ -55,15 +49,13 @@ def bracketed_class(plain: Any, calls: tuple[str, ...]) -> type:
     """
 
     def bracket(name: str) -> Callable[..., Any]:
-        @functools.wraps(getattr(plain, name))
+        @stand_in_for(getattr(plain, name))
         def method(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
             original = functools.partial(getattr(plain, name), trainer)
             adapter: Any = adapter_on(trainer)
-            return (
-                adapter.run_on(trainer, name, original, args, kwargs)
-                if adapter
-                else original(*args, **kwargs)
-            )
+            if adapter is None:
+                return original(*args, **kwargs)
+            return adapter.run_on(trainer, name, original, args, kwargs)
 
         return method
 

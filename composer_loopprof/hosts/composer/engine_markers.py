@@ -3,10 +3,11 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from threading import get_ident
 from typing import Any
 
-from composer import Callback, Event
+from composer import Event
 from composer.callbacks import CheckpointSaver
 
 from ...record.labels import SpanLabel
@@ -16,8 +17,7 @@ from ...record.recording import Recording
 from ...schedule import ACTIVE_AND_SAVE, ProfilerAction
 from ...text import storable
 from ...tracing.listeners import Listeners
-from ..base.callbacks import Names
-from ..base.patching import timed
+from ..base.callbacks import Names, is_own
 from .binding import NO_MARKER
 
 
@@ -32,12 +32,12 @@ class _EventSpan:
 
     def start(self) -> None:
         self.finish()  # the engine's calls are not always balanced
-        self._recording.open_host_span(self._label)
+        self._recording.tracer.open_trainer_span(self._label, self._recording.current.action)
         if self._recording.current.action in self._actions:
             self._announce(is_start=True)
 
     def finish(self) -> None:
-        self._recording.close_host_span(self._label)
+        self._recording.tracer.close_trainer_span(self._label)
         if self._is_announced:
             self._announce(is_start=False)
 
@@ -51,16 +51,12 @@ class EngineMarkers:
 
     def __init__(self, recorder: Recorder, state: Any, on_load: Callable[[], None]) -> None:
         self._recorder, self._state, self._on_load = recorder, state, on_load
-        self._timeline, self._listeners, self._labels = (
-            recorder.timeline,
-            recorder.listeners,
-            recorder.labels,
-        )
+        self._listeners, self._labels = recorder.listeners, recorder.labels
         self._handlers = recorder.settings.handlers
         self._names = Names()
         self._recording: Recording | None = None
         # By event, then by instance. None for a hook that the callback has not overridden: most of them.
-        self._hooks: defaultdict[str, dict[int, tuple[SpanLabel, Marker] | None]] = defaultdict(dict)
+        self._hooks: defaultdict[str, dict[int, Marker | None]] = defaultdict(dict)
         self._events: dict[str, _EventSpan] = {}
 
     def begin_recording(self, recording: Recording) -> None:
@@ -98,26 +94,14 @@ class EngineMarkers:
             return NO_MARKER
         event = name.rpartition("/")[2]
         timer = self._hooks[event].get(id(algorithm)) or self._add("algorithm", algorithm, event)
-        return timer[1] if timer else NO_MARKER
-
-    def run_event(self, engine: Any, event: Any) -> Any:
-        """Runs an event of a call as the engine does, less the marker that only trace handlers would see.
-
-        The engine takes longer to ask for that marker than we take to time the event.
-        """
-        engine._debug_log(event, "Running event")
-        engine._assert_dataloader_and_duration_set(engine.state, event)
-        traces = engine._run_algorithms(event)
-        engine._run_nonlogger_callbacks(event)
-        engine._run_loggers(event)
-        return traces
+        return timer or NO_MARKER
 
     def run_callbacks(self, engine: Any, run: Callable[..., None], event: Any, callbacks: Any = None) -> None:
-        """Makes the engine's calls. Its own loop asks for a marker for every hook, about 90 times a step."""
-        timeline = self._timeline
-        if callbacks == []:
-            return None
-        if callbacks is None or type(event) is not Event or timeline.thread != get_ident():
+        """Runs an event's callbacks in the engine's place, and times those that have a hook for it.
+
+        The engine would ask for a marker for every callback at every event, which is about 90 times a step.
+        """
+        if callbacks is None or type(event) is not Event or self._recorder.timeline.thread != get_ident():
             return run(event, callbacks)
         name = event.value
         for callback in callbacks:
@@ -125,29 +109,18 @@ class EngineMarkers:
                 engine._debug_log(event, f"Running callback {type(callback).__name__}")
             hooks, key = self._hooks[name], id(callback)
             timer = hooks[key] if key in hooks else self._add("callback", callback, name)
-            if timer is None:
+            with timer or nullcontext():
                 callback.run_event(event, engine.state, engine.logger)
-            elif self._listeners.active:
-                with timer[1]:
-                    callback.run_event(event, engine.state, engine.logger)
-            else:
-                timed(timeline, timer[0], callback.run_event, event, engine.state, engine.logger)
 
-    def _add(self, kind: str, instance: Any, event: str) -> tuple[SpanLabel, Marker] | None:
+    def _add(self, kind: str, instance: Any, event: str) -> Marker | None:
         name, timer = self.name_of(instance), None
-        if not (kind == "callback" and _inherits(instance, "run_event", event)):
+        hooks = (is_own(instance, hook, ("composer",), ("Callback",)) for hook in ("run_event", event))
+        if kind == "algorithm" or any(hooks):
             phase = "checkpoint" if isinstance(instance, CheckpointSaver) else "callbacks"
             label = self._labels.get("callback", name, event, phase)
             class_name = storable(type(instance).__name__)
             label.composer_name = f"{kind}/{class_name}/event/{event}"
             label.categories = (event, class_name)
-            timer = label, Marker(self._recorder, label)
+            timer = Marker(self._recorder, label)
         self._hooks[event][id(instance)] = timer
         return timer
-
-
-def _inherits(callback: Any, *methods: str) -> bool:
-    return all(
-        getattr(getattr(callback, name, None), "__func__", None) is getattr(Callback, name)
-        for name in methods
-    )

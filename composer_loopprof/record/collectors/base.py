@@ -7,7 +7,7 @@ from ...settings import Settings
 from ...store.attempt import Attempt
 from ...tracing.listeners import Listeners
 from ...tracing.tracer import Tracer
-from ..host_info import HostInfo
+from ..job_info import JobInfo
 from ..labels import SpanLabels
 from ..recording import Recording
 from ..timeline import Timeline
@@ -15,11 +15,11 @@ from ..writer import RecordWriter
 
 
 @dataclass(frozen=True)
-class Context:
+class CollectorContext:
     """The parts of one attempt that collectors read from and write to."""
 
     settings: Settings
-    host_info: HostInfo
+    job_info: JobInfo
     faults: Faults
     timeline: Timeline
     labels: SpanLabels
@@ -37,7 +37,7 @@ class Collector:
     # None: it has no thread, and `tick` is never called.
     interval_s: float | None = None
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CollectorContext) -> None:
         self.context = context
 
     def start(self, recording: Recording) -> None:

@@ -23,7 +23,7 @@ class GarbageCollections(Collector):
         self._pauses: deque[tuple[int, int]] = deque(maxlen=_MOST_IN_A_STEP)
         self._callback = _stopwatch(self._pauses)
         gc.callbacks.append(self._callback)
-        recording.watch_rows(self._row_ends, only_if=self._pauses)
+        recording.watch_rows(self._row_ends)
 
     def stop(self, succeeded: bool) -> None:
         self.after_fork()
@@ -32,8 +32,8 @@ class GarbageCollections(Collector):
         if self._callback in gc.callbacks:
             gc.callbacks.remove(self._callback)
 
-    def _row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
-        # Earlier ones are left for the step around this row.
+    def _row_ends(self, row: Row, position: int) -> None:
+        # An evaluation may lie inside a training step, whose pauses stay here until its own row ends.
         while self._pauses and self._pauses[-1][0] >= row.start:
             start, end = self._pauses.pop()
             if end - start > _LEAST_NS:
@@ -49,6 +49,13 @@ def _stopwatch(pauses: deque[tuple[int, int]]) -> Callable[[str, dict[str, int]]
     CPython would discard what the handler raises, and Ctrl-C would be lost. So this is made of built-ins:
     the call `(stage, details)` reads the attribute `stage`, and that advances one of two iterators.
     """
+    # In plain Python:
+    #
+    #     def callback(stage, details):
+    #         if stage == "start":
+    #             latest_start.append(clock.now())
+    #         else:
+    #             pauses.append((latest_start.pop(), clock.now()))
     latest_start = deque([0], maxlen=1)
     readings = iter(clock.now, None)
     starts = map(latest_start.append, readings)

@@ -1,33 +1,33 @@
 """A running job's link to `loopprof status` and `loopprof capture`."""
 
 import sys
-import traceback
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+from ...phases import PHASES
 from ...store import live
-from ...store.live import CaptureRequest, Heartbeat
+from ...store.live import CHECKPOINT, CaptureRequest, Heartbeat
 from ...store.names import RECORDS, is_url
 from ...text import storable
 from ...tracing.requests import TraceRequest
 from .. import clock
+from ..hangs.alarm import Alarm
+from ..hangs.standstill import StandstillWatch, work_named
+from ..process_life import uncaught_error
 from ..recording import Recording
-from .base import Collector, Context
+from .base import Collector, CollectorContext
 
 TICKS_PER_HEARTBEAT = 2
 STACK_AFTER_S = 1.0
 STALE_AFTER_S = 60
 _LINE_UP_NS = 2 * 10**9
-_STACK_FRAMES = 40
-_PACKAGE = str(Path(__file__).parents[2])
 
 
 class HeartbeatWriter(Collector):
     name = "heartbeat"
     interval_s = 1.0
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
         self._attempt, self._tracer = context.attempt, context.tracer
         folder = Path(self._attempt.destination)
@@ -38,22 +38,32 @@ class HeartbeatWriter(Collector):
         self._request_id = ""
         self._trace_request: TraceRequest | None = None
         self._earlier = ("", 0, 0)  # the stream, step and time of the last heartbeat
+        self._watch = StandstillWatch(context.faults)
+        self._alarm = Alarm(self._attempt)
 
     def start(self, recording: Recording) -> None:
         self._recording, self._state, self._ticks = recording, "running", 0
+        self._watch.begin_call()
 
     def stop(self, succeeded: bool) -> None:
         self._state = "finished" if succeeded else "failed"
         self._calls_ended += 1
+        if not succeeded:
+            error = sys.exc_info()[1]
+            self._watch.note_failure(uncaught_error() if error is None else error, self._steps_done())
 
     def tick(self) -> None:
-        if is_url(self._attempt.destination) or not self._attempt.opened.wait(1):
-            return
+        beat = self._beat()
+        if not is_url(self._attempt.destination) and self._attempt.opened.wait(1):
+            self._exchange(beat)
+        self._alarm.check(beat)
+
+    def _exchange(self, beat: Heartbeat) -> None:
         try:
             if not self._ticks:
                 self._requests.open("a").close()
             if self._trace_request or self._state != "running" or self._ticks % TICKS_PER_HEARTBEAT == 0:
-                live.rewrite(self._heartbeat, self._beat())
+                live.rewrite(self._heartbeat, beat)
             if self._state == "running":
                 self._look_for_request()
         except OSError as error:
@@ -92,13 +102,15 @@ class HeartbeatWriter(Collector):
                 beat.steps_per_s = max(0, beat.step - step) / (now - time) * 1e9
             self._earlier = (current.name, beat.step, now)
             self._locate(beat)
+        else:
+            self._watch.describe_end(beat)
         # In this order: a request is done only once its last cycle is with the saver.
         is_traced = not self._trace_request or self._trace_request.is_done
-        beat.is_served = is_traced and not self._tracer.is_saving(f"request {self._request_id}")
+        beat.is_served = is_traced and not self._tracer.saver.holds(f"request {self._request_id}")
         return beat
 
     def _locate(self, beat: Heartbeat) -> None:
-        """Adds the span that the loop is in, and its stack if that has lasted a while."""
+        """Adds the span that the loop is in, and what it waits for if that has lasted a while."""
         timeline = self.context.timeline
         thread, label, since = timeline.thread, timeline.top.label, timeline.since
         if thread is None:
@@ -110,11 +122,10 @@ class HeartbeatWriter(Collector):
         since, marker = max([(since, ""), *marked])
         beat.span = f"{place} > {marker}" if marker else place
         beat.span_s = max(0.0, (clock.now() - since) / 1e9)
-        if beat.span_s > STACK_AFTER_S and (frame := sys._current_frames().get(thread)):
-            places = ((frame.f_code, line) for frame, line in traceback.walk_stack(frame))
-            lines = (
-                storable(f"{code.co_filename}:{line} in {code.co_name}")
-                for code, line in places
-                if not code.co_filename.startswith(_PACKAGE)
-            )
-            beat.stack = list(islice(lines, _STACK_FRAMES))[::-1]
+        current, steps = self._recording.current, self._steps_done()
+        beat.is_starting = not (steps or self._calls_ended or current.step)
+        work = CHECKPOINT if PHASES[label.phase] == "checkpoint" else work_named(f"{marker} {current.name}")
+        self._watch.look(beat, thread if beat.span_s > STACK_AFTER_S else None, since, steps, work)
+
+    def _steps_done(self) -> int:
+        return sum(list(self._recording.steps.values())) + sum(one.steps for one in self._recording.passes[:])

@@ -11,7 +11,7 @@ import torch
 from ...store.schema import BETWEEN_STEPS
 from ..recording import Recording
 from ..timeline import Row
-from .base import Collector, Context
+from .base import Collector, CollectorContext
 
 # Each stream's steps 1, 2, 4 and so on are looked at, and then one in so many.
 _EVERY = 64
@@ -22,7 +22,7 @@ class Modes(Collector):
 
     name = "check for debug modes"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
         self._steps: Counter[int] = Counter()
 
@@ -31,7 +31,7 @@ class Modes(Collector):
         self._nodes = self._nodes_so_far()
         recording.watch_rows(self._row_ends)
 
-    def _row_ends(self, row: Row, phase_totals: list[int], position: int) -> None:
+    def _row_ends(self, row: Row, position: int) -> None:
         before, self._nodes = self._nodes, self._nodes_so_far()
         if row.flags & BETWEEN_STEPS:
             return

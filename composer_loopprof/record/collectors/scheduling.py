@@ -6,24 +6,19 @@ import time
 from collections import defaultdict
 from typing import Any
 
-import psutil
 import torch
 
-from ..environment import cpu_quota, throttled_s
-from ..processes import loader_workers, thread_times
+from ..cgroups import cpu_quota
+from ..processes import core_times, loader_workers, thread_times, worker_cores
 from ..recording import Recording
 from .occasional import OccasionalCollector
-
-# A container can be resized while it runs, but that is rare.
-_QUOTA_EVERY_S = 30.0
 
 
 class Scheduling(OccasionalCollector):
     name = "scheduling counters"
 
     _limits: dict[str, Any] | None = None
-    _quota: float | None = None
-    _quota_due = 0.0
+    _worker_cores: int | None = None
 
     def start(self, recording: Recording) -> None:
         self._loop_thread = threading.get_native_id()
@@ -34,20 +29,20 @@ class Scheduling(OccasionalCollector):
         totals, now = self._job_totals(), time.monotonic()
         if not totals:
             return
-        if now >= self._quota_due:
-            self._quota, self._quota_due = cpu_quota(), now + _QUOTA_EVERY_S
-        cores = os.sched_getaffinity(self._loop_thread)
-        self._note_limits(len(cores))
-        for number, times in enumerate(psutil.cpu_times(percpu=True)):
+        cores, quota = os.sched_getaffinity(self._loop_thread), cpu_quota()  # a container can be resized
+        self._worker_cores = worker_cores() or self._worker_cores  # there are none between epochs
+        self._note_limits(len(cores), quota.cores if quota else None)
+        for number, busy_s in core_times():
             if number in cores:
-                totals["cpu/cores", "cpu_percent", number] = times.user + times.nice + times.system
-        if self._quota and (throttled := throttled_s()) is not None:
+                totals["cpu/cores", "cpu_percent", number] = busy_s
+        if quota and (throttled := quota.throttled_s()) is not None:
             totals["cpu/quota", "throttled_percent", 0] = throttled
         if self._before:
             then, before = self._before
             counters: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
             for (name, key, number), total in totals.items():
-                # A new thread's books began at zero. Those of a core that is new to us did not.
+                # A thread that is new since the last reading has spent all its time since then.
+                # A core's or a quota's total goes further back, so its first reading counts as nothing.
                 earlier = before.get((name, key, number), total if name in ("cpu/cores", "cpu/quota") else 0)
                 counters[name][key] += 100 * max(0.0, total - earlier) / (now - then)
             self.context.writer.add_counters(counters)
@@ -58,23 +53,19 @@ class Scheduling(OccasionalCollector):
         totals = {}
         for pid in (own := os.getpid(), *loader_workers()):
             for thread, running_s, waiting_s in thread_times(pid):
-                name = (
-                    "cpu/loop"
-                    if thread == self._loop_thread
-                    else "cpu/threads"
-                    if pid == own
-                    else "cpu/workers"
-                )
+                name = "cpu/threads" if pid == own else "cpu/workers"
+                name = "cpu/loop" if thread == self._loop_thread else name
                 totals[name, "cpu_percent", thread] = running_s
                 totals[name, "waiting_percent", thread] = waiting_s
         return totals if ("cpu/loop", "cpu_percent", self._loop_thread) in totals else {}
 
-    def _note_limits(self, cores: int) -> None:
+    def _note_limits(self, cores: int, quota: float | None) -> None:
         limits = {
             "cores": cores,
             "node_cores": os.cpu_count(),
-            "quota": self._quota,
+            "quota": quota,
             "threads": self._threads,
+            "worker_cores": self._worker_cores,
         }
         if limits != self._limits:
             self._limits = limits

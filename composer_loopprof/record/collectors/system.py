@@ -9,15 +9,16 @@ import psutil
 import torch
 
 from ...tracing.cycle import Counters
+from ..devices import gpu_activity
 from ..recording import Recording
 from .allocator import memory_counters
-from .base import Collector, Context
+from .base import Collector, CollectorContext
 
 
 class SystemCounters(Collector):
     name = "system counters"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CollectorContext) -> None:
         super().__init__(context)
         self._settings = context.settings.system
         self.interval_s = self._settings.interval_s
@@ -121,14 +122,10 @@ class SystemCounters(Collector):
         return {"network": self._megabytes_per_s(sent=network.bytes_sent, recv=network.bytes_recv)}
 
     def _gpu_memory(self) -> Counters:
-        # The allocator's own books: no call to CUDA, so safe during another thread's graph capture.
+        # The allocator's own statistics need no call to CUDA, which could spoil a graph's capture.
         return memory_counters(torch.cuda.memory_stats_as_nested_dict(self._cuda_device))
 
     def _gpu_activity(self) -> Counters:
-        values: dict[str, float] = {}
-        with suppress(Exception):  # NVML has no answer for a MIG slice, or in some containers
-            values["utilization_percent"] = torch.cuda.utilization(self._cuda_device)
-            values["clock_mhz"] = torch.cuda.clock_rate(self._cuda_device)
-        if not values:
-            self._readers.pop("GPU activity", None)
-        return {"gpu": values}
+        with suppress(Exception):  # NVML has no answer for a MIG slice, in some containers, or for a moment
+            return {"gpu": gpu_activity(self._cuda_device)}
+        return {}

@@ -1,26 +1,25 @@
-"""Turns raw frames into the record's stacks, and tells the user's code from libraries."""
+"""Turns raw frames into the record's stacks."""
 
-import linecache
-import os
-import sys
-import sysconfig
-from functools import lru_cache
-from pathlib import Path
+import zlib
 from types import CodeType
+from typing import NamedTuple
 
+from ...calls import RawFrame, line_at
 from ...store.schema import Frame, Stack
-from ...text import storable
+from ...text import storable, valid_unicode
+from ...whose_code import OUR_PACKAGE, package_of
 from .native_calls import leaf_frames
-from .thread import RawFrame
 
 MOST_FRAMES = 64
 _MOST_KNOWN = 20_000
-_LONGEST_LINE = 200
-_PACKAGE = __name__.partition(".")[0]
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_INSTALLED = {"site-packages", "dist-packages"}
-# Libraries also when they run from a checkout.
-_LIBRARIES = {"torch", "composer", "lightning", "pytorch_lightning", "ignite", "fastai", "transformers"}
+_TELL = ("GlobalPatches.tell", "tell")  # Python 3.10 has no qualified names
+
+
+class CodeId(NamedTuple):
+    """Recognizes a function in any process, and in a file that has been edited elsewhere."""
+
+    first_line: int
+    checksum: int
 
 
 class StackReader:
@@ -30,52 +29,55 @@ class StackReader:
         # By the code's identity, and the code is kept so that no other takes its address.
         self._frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}
         self._leaves: dict[tuple[int, int], tuple[Frame, ...]] = {}
+        self._code_ids: dict[Frame, CodeId] = {}
 
     def stack(self, raw: list[RawFrame]) -> Stack:
         """Gives the stack without the profiler's frames. It is empty if the profiler itself was running."""
         if len(self._frames) > _MOST_KNOWN:
-            self._frames, self._leaves = {}, {}
-        frames = [self._frame(*one) for one in raw]
-        if not frames or frames[0].package == _PACKAGE:
+            self._frames, self._leaves, self._code_ids = {}, {}, {}
+        frames = self.frames(raw)
+        # Beneath `GlobalPatches.tell`, even torch's functions work for us.
+        ours = [frame for frame in frames if frame.package == OUR_PACKAGE]
+        if not frames or frames[0] in ours or any(frame.function in _TELL for frame in ours):
             return ()
         key = (id(raw[0][0]), raw[0][1])
         if key not in self._leaves:
             self._leaves[key] = leaf_frames(frames[0], *raw[0])
-        outer = [frame for frame in reversed(frames[1:]) if frame.package != _PACKAGE]
+        outer = [frame for frame in reversed(frames[1:]) if frame.package != OUR_PACKAGE]
         return _shortened((*outer, *self._leaves[key]))
+
+    def frames(self, raw: list[RawFrame]) -> list[Frame]:
+        return [self._frame(*one) for one in raw]
+
+    def users_code(self, stack: Stack) -> list[tuple[Frame, CodeId]]:
+        """Gives the user's frames in the latest stack, each with the code that it runs."""
+        return [(frame, self._code_ids[frame]) for frame in stack if frame.line and not frame.package]
 
     def _frame(self, code: CodeType, offset: int, names: dict[str, object]) -> Frame:
         key = (id(code), offset)
         if key not in self._frames:
-            lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-            line = next(lines, None) or code.co_firstlineno
+            line = line_at(code, offset) or code.co_firstlineno
             function = storable(getattr(code, "co_qualname", code.co_name).replace(".<locals>", ""))
-            package = _package(code.co_filename, str(names.get("__name__") or ""))
-            self._frames[key] = (code, Frame(storable(code.co_filename), line, function, package))
+            package = storable(package_of(code.co_filename, str(names.get("__name__") or "")))
+            frame = Frame(valid_unicode(code.co_filename), line, function, package)
+            self._frames[key] = (code, frame)
+            if not package:
+                self._code_ids[frame] = code_id(code)
         return self._frames[key][1]
 
 
-def source_of(frame: Frame) -> str:
-    """Reads a frame's line of source. It may touch storage that hangs."""
-    return storable(linecache.getline(frame.file, frame.line).strip()[:_LONGEST_LINE])
+def code_id(code: CodeType) -> CodeId:
+    return CodeId(code.co_firstlineno, zlib.crc32(_content(code).encode()))
 
 
-@lru_cache(_MOST_KNOWN)
-def _package(file: str, module: str) -> str:
-    """Names the library that a file belongs to. The user's own code has no name."""
-    package = storable(module.partition(".")[0])
-    if package == _PACKAGE or package in _LIBRARIES:
-        return package
-    if _INSTALLED.intersection(Path(file).parts):
-        main = getattr(sys.modules.get("__main__"), "__package__", None) or ""
-        is_the_job = module in ("__main__", "__mp_main__") or package == main.partition(".")[0]
-        return "" if is_the_job else package or "library"
-    if file.startswith("<eval_with_key>") or "torchinductor" in file:  # written by torch.fx or the compiler
-        return "torch"
-    is_generated = file.startswith("<") and module not in ("__main__", "__mp_main__")
-    if is_generated or file.startswith(_STANDARD_LIBRARY):
-        return package or "python"
-    return ""
+def _content(code: CodeType) -> str:
+    """Spells out a function, with its comprehensions and lambdas. Its lines count from its first."""
+    constants = [
+        (one.co_name.startswith("<") and _content(one)) if isinstance(one, CodeType) else one
+        for one in code.co_consts
+    ]
+    constants = [sorted(map(repr, one)) if isinstance(one, frozenset) else one for one in constants]
+    return repr((code.co_name, code.co_code, code.co_linetable, code.co_names, code.co_varnames, constants))
 
 
 def _shortened(stack: Stack) -> Stack:

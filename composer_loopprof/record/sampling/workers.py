@@ -1,7 +1,7 @@
 """Samples in a DataLoader's workers, and their way back to the training process.
 
 Whatever the start method, torch gives `_worker_loop` to each new process as its target. While a call is
-recorded, that name stands for a wrapper, which can be pickled.
+recorded, that name stands for a wrapper, which can be pickled. torchdata has a loop of its own by that name.
 """
 
 import atexit
@@ -11,21 +11,29 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import pairwise, takewhile
+from types import ModuleType
 from typing import Any
 
 import msgspec
+import torch.multiprocessing
 from msgspec import Struct
 from torch.utils.data._utils import worker as torch_worker
 
+from ...calls import RawFrame
 from ...faults import ignoring
-from ...store.schema import Stack
-from .frames import StackReader
-from .thread import Sample, SamplingThread
+from ...imports import after_import
+from ...store.schema import Frame, Stack
+from ..processes import WORKER_NAME
+from .frames import MOST_FRAMES, CodeId, StackReader
+from .thread import Sample, SamplingThread, leave_signals_to_the_job, stack_of_thread
 
+# The modules in which loaders look up `_worker_loop`.
+_MODULES = [torch_worker.__name__, "torchdata.stateful_dataloader.stateful_dataloader"]
 _BUFFER_BYTES = 2**20
 _LONGEST_MESSAGE = 2**16
+WHEREABOUTS_EVERY_S = 2.0
 
 
 class WorkerSample(Struct, array_like=True):
@@ -33,6 +41,9 @@ class WorkerSample(Struct, array_like=True):
     seconds: float
     is_waiting: bool | None
     stack: Stack
+    users_code: list[tuple[Frame, CodeId]]
+    # Set in those that only say where the worker is now. Samples become too rare for that in a long run.
+    pid: int = 0
 
 
 class Workers:
@@ -40,10 +51,11 @@ class Workers:
 
     def __init__(self) -> None:
         self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._wrapper: Any = None
+        self._undo = ExitStack()
         self._listener: object = None
         self._lock = threading.Lock()
         self._decoder = msgspec.msgpack.Decoder(WorkerSample)
+        self._whereabouts: dict[int, WorkerSample] = {}
 
     def start(self, listener: object, began: float) -> None:
         """Has new workers sampled. Of several Profilers that record at once, the first gets the samples."""
@@ -53,25 +65,47 @@ class Workers:
             if self._sockets is None:
                 # Datagrams arrive whole, and a worker drops those that do not fit.
                 self._sockets = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+                # Linux limits them by the sender's buffer, and macOS by the receiver's.
+                self._sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
                 self._sockets[1].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
                 for end in self._sockets:
                     end.setblocking(False)
                     atexit.register(end.close)
             self._listener = listener
-            self._wrapper = _SampledLoop(torch_worker._worker_loop, self._sockets[1], began)
-            torch_worker._worker_loop = self._wrapper
+            wrap = functools.partial(self._wrap, self._sockets[1], began)
+            self._undo.callback(after_import(_MODULES, wrap))
+
+    def _wrap(self, sender: socket.socket, began: float, module: ModuleType) -> None:
+        names = vars(module)
+        if "_worker_loop" not in names:  # another release of torchdata must still import
+            return
+        wrapper = names["_worker_loop"] = _SampledLoop(names["_worker_loop"], sender, began)
+
+        @self._undo.callback
+        def unwrap() -> None:
+            if names["_worker_loop"] is wrapper:  # if someone has wrapped us since, theirs stays
+                names["_worker_loop"] = wrapper.loop
 
     def stop(self, listener: object) -> None:
         if self._listener is listener:
             self._listener = None
-            if torch_worker._worker_loop is self._wrapper:  # if someone has wrapped us since, theirs stays
-                torch_worker._worker_loop = self._wrapper.loop
+            self._undo.close()
 
     def samples(self, listener: object) -> Iterator[WorkerSample]:
         """Gives the samples that have arrived, and never waits."""
         with ignoring(OSError):
             while self._sockets and self._listener is listener:
-                yield self._decoder.decode(self._sockets[0].recv(_LONGEST_MESSAGE))
+                sample = self._decoder.decode(self._sockets[0].recv(_LONGEST_MESSAGE))
+                if sample.pid:
+                    self._whereabouts[sample.pid] = sample
+                else:
+                    yield sample
+        oldest = time.monotonic() - 3 * WHEREABOUTS_EVERY_S
+        self._whereabouts = {pid: one for pid, one in self._whereabouts.items() if one.time > oldest}
+
+    def stack_of(self, pid: int) -> Stack:
+        """Gives a worker's stack of a moment ago. It is empty if the worker has sent none."""
+        return sample.stack if (sample := self._whereabouts.get(pid)) else ()
 
     def after_fork(self) -> None:
         """Lets go of the parent's workers. If this child is one of them, its target has the socket."""
@@ -93,26 +127,43 @@ class _SampledLoop:
         return _SampledLoop, (None if is_torchs else self.loop, self._sender, self._began)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        torch.multiprocessing._set_thread_name(WORKER_NAME)  # torch's own loop does so, and torchdata's not
         send = functools.partial(self._send, StackReader())
         thread = SamplingThread(self._began, afterwards=send, thinning=_thinning(args))
         with ignoring(RuntimeError):  # no thread can be started
             thread.start()
+            own = (threading.get_ident(),)
+            threading.Thread(target=self._tell, args=own, name="loopprof-whereabouts", daemon=True).start()
         try:
             return (self.loop or torch_worker._worker_loop)(*args, **kwargs)
         finally:
             thread.stop(limit_s=0)
 
     def _send(self, reader: StackReader, sample: Sample) -> None:
-        # After a fork, the parent's frames lie beneath ours.
-        own_code = _SampledLoop.__call__.__code__
-        stack = reader.stack(list(takewhile(lambda frame: frame[0] is not own_code, sample.frames)))
-        if stack and not _is_idle(stack):
-            message = WorkerSample(time.monotonic(), sample.seconds, sample.is_waiting, stack)
-            with suppress(OSError):
-                self._sender.send(msgspec.msgpack.encode(message), socket.MSG_DONTWAIT)
+        stack = reader.stack(_own(sample.frames))
+        if stack and not is_idle(stack):
+            code = reader.users_code(stack)
+            self._post(WorkerSample(time.monotonic(), sample.seconds, sample.is_waiting, stack, code))
+
+    def _tell(self, thread: int) -> None:
+        """Keeps saying where the worker is, for the day that the loop waits for it in vain."""
+        reader, pause = StackReader(), threading.Event()
+        leave_signals_to_the_job()
+        while not pause.wait(WHEREABOUTS_EVERY_S):
+            stack = tuple(reversed(reader.frames(_own(stack_of_thread(thread)))))
+            self._post(WorkerSample(time.monotonic(), 0.0, None, stack[-MOST_FRAMES:], [], os.getpid()))
+
+    def _post(self, message: WorkerSample) -> None:
+        with suppress(OSError):
+            self._sender.send(msgspec.msgpack.encode(message), socket.MSG_DONTWAIT)
 
 
-def _is_idle(stack: Stack) -> bool:
+def _own(frames: list[RawFrame]) -> list[RawFrame]:
+    """After a fork, the parent's frames lie beneath the worker's."""
+    return list(takewhile(lambda frame: frame[0] is not _SampledLoop.__call__.__code__, frames))
+
+
+def is_idle(stack: Stack) -> bool:
     """Whether the worker waits to be asked for a batch."""
     pairs = pairwise(stack)
     return any(one.function == "_worker_loop" and other.package == "multiprocessing" for one, other in pairs)

@@ -10,13 +10,19 @@ from ...analysis.report import CallRow, StreamReport
 from ...analysis.streams import Stream
 from ...phases import PHASES
 from ...store import schema
-from ...text import counted
+from ...text import counted, without_numbers
 from ...traces.device_work import is_collective
-from ...traces.digest import Digest, Work
+from ...traces.digest import Calls, Digest
+from ...traces.kernel_names import short_name
+from ...traces.model import is_outermost_operator
+from ...traces.node import MODULE_FRAME, Node
+from ...traces.tree import Tree
 from ..device_first import is_on_device
 
 # A narrower frame of Python cannot be seen, and would only make the page larger.
 _LEAST_SHARE = 0.001
+
+Modules = tuple[str, ...]
 
 
 @dataclass
@@ -60,7 +66,7 @@ def run_flame(name: str, stream: StreamReport, other: list[CallRow]) -> Frame:
 
 def python_flame(stream: Stream) -> Frame | None:
     """Builds the flame graph of a stream's stack samples, by phase. None if it has none."""
-    entries, record = stream.samples.entries, stream.record
+    entries, record = stream.stacks.entries, stream.record
     if not len(entries):
         return None
     seconds: defaultdict[tuple[int, bool, int], float] = defaultdict(float)
@@ -109,12 +115,72 @@ def operator_flame(name: str, digest: Digest, length_s: float) -> Frame:
     return root
 
 
-def kernel_flame(kernels: list[Work]) -> Frame:
-    """Builds the flame graph of the GPU's kernels, under the phases that launched them."""
+def kernel_flame(kernels: list[Calls]) -> Frame:
+    """Builds the flame graph of the GPU's kernels, under the phases and operators that launched them."""
     root = Frame("all kernels", "stream")
     for work in kernels:
         path = root.path_to(work.place)
-        kind = "collective" if is_collective(work.name) else "kernel"
-        for frame in (*path, path[-1].child(work.name, kind)):
-            frame.value += work.self_s
+        _add(path, _call_frames(work.operator, work.name), work.self_s)
     return root
+
+
+def module_flame(tree: Tree) -> Frame | None:
+    """Builds the flame graph from module to operator to kernel. None if the trace names no module.
+
+    Without kernels, it ends at the host's operators. Like layers share a frame.
+    """
+    seconds: defaultdict[tuple[str, Modules, str, str], float] = defaultdict(float)
+    for node in tree.device.kernels or filter(is_outermost_operator, tree.calls):
+        operator, modules = next(node.operators(), None), _modules_around(node, tree)
+        kernel = node.name if tree.device.kernels else ""
+        seconds[_phase(node, tree, bool(modules)), modules, operator.name if operator else "", kernel] += (
+            node.seconds
+        )
+    if not any(modules for _, modules, _, _ in seconds):
+        return None
+    root = Frame("all kernels" if tree.device.kernels else "all operators", "stream")
+    for (phase, modules, name, kernel), value in seconds.items():
+        frames = [*((module, "module") for module in modules), *_call_frames(name, kernel)]
+        if tree.device.launches and not (phase or modules or name):
+            frames.insert(0, ("(launched before the trace, or by no operator)", "stream"))
+        _add(root.path_to((phase,)), frames, value)
+    return root
+
+
+def _call_frames(operator: str, kernel: str) -> list[tuple[str, str]]:
+    frames = (
+        (operator, "operator"),
+        (short_name(kernel), "collective" if is_collective(kernel) else "kernel"),
+    )
+    return [(name, kind) for name, kind in frames if name]
+
+
+def _add(path: list[Frame], below: list[tuple[str, str]], seconds: float) -> None:
+    """Adds seconds to a path of frames, and to those beneath it that have these names and kinds."""
+    for name, kind in below:
+        path.append(path[-1].child(name, kind))
+    for frame in path:
+        frame.value += seconds
+
+
+def _phase(node: Node, tree: Tree, is_in_a_module: bool) -> str:
+    """A trace that torch alone wrote has no phases, but tells those of the model."""
+    if node.place[0] or not (node.launch or node.cat == "cpu_op"):
+        return node.place[0]
+    if node.scope.is_backward:
+        return "backward"
+    return "optimizer" if tree.is_update(node) else "forward" * is_in_a_module
+
+
+def _modules_around(node: Node, tree: Tree) -> Modules:
+    """Names a node's modules, the outermost first. torch's own spans tell only their classes."""
+    if not tree.module_types:
+        spans = (span.name for span in (node.scope.forward or node).around())
+        names = [name.removeprefix(MODULE_FRAME) for name in spans if name.startswith(MODULE_FRAME)]
+        return tuple(map(without_numbers, reversed(names)))
+    parts = list(filter(None, node.module.split(".")))
+    # The layers of a list have only their types to tell them apart.
+    return tuple(
+        f"* ({tree.module_types.get('.'.join(parts[: at + 1]), 'layer')})" if part.isdigit() else part
+        for at, part in enumerate(parts)
+    )

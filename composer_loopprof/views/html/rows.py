@@ -1,17 +1,18 @@
 """The rows that make the report's tables add up."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, cast
 
 from ...analysis.report import CallRow, StreamReport, WorkRow
 from ...text import counted
-from ...traces.digest import Work
+from ...traces.digest import Calls
 
 # A smaller share of a total is what rounding leaves.
 _ROUNDING = 1e-5
 
 
-def with_the_rest(rows: list[WorkRow], work: list[Work], noun: str) -> list[dict[str, Any]]:
+def with_the_rest(rows: Sequence[WorkRow], work: list[Calls], noun: str) -> list[dict[str, Any]]:
     """Adds one row for each phase's operators or kernels that the report does not list."""
     listed = {(row["phase"], row["name"]) for row in rows}
     unlisted = defaultdict(list)

@@ -8,7 +8,7 @@ import numpy as np
 from ...analysis.ranks import RankSteps
 from ...analysis.streams import Stream
 from ...phases import PHASES
-from ...store.schema import COUNTERS
+from ...store.schema import COUNTERS, HELD_BYTES
 
 MAX_STEP_GROUPS = 20_000
 MAX_SAMPLE_GROUPS = 2_000
@@ -17,6 +17,7 @@ MAX_HEAT_COLUMNS = 500
 # A rank this late, as a share of a step, is drawn at full colour. Mere jitter then stays pale.
 _NOTABLY_LATE = 0.2
 _LATEST_RANKS = 5
+_HELD = {("memory/cuda", "allocated_gb"): HELD_BYTES["cuda"], ("memory/process", "rss_gb"): HELD_BYTES["cpu"]}
 
 
 def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | None:
@@ -25,13 +26,13 @@ def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | 
     if not len(rows):
         return None
     size = _group_size(len(rows), MAX_STEP_GROUPS)
-    seconds, numbers = stream.seconds[rows], stream.numbers[rows]
+    seconds, numbers = stream.times.seconds[rows], stream.numbers[rows]
     slowest = rows[_largest_of_each(seconds, size)]
     # An evaluator counts from 0 in each pass, and a resumed run repeats some steps.
     is_consecutive = bool((np.diff(numbers) == 1).all())
     is_traced = stream.is_traced[rows] | (is_consecutive and np.isin(numbers, steps_in_cycles))
     starts = np.arange(0, len(rows), size)
-    phases = _microseconds(stream.paced[slowest])
+    phases = _microseconds(stream.times.phases[slowest])
     return {
         "count": len(rows),
         "size": size,
@@ -46,24 +47,29 @@ def step_series(stream: Stream, steps_in_cycles: list[int]) -> dict[str, Any] | 
 
 def counter_series(stream: Stream) -> dict[str, Any]:
     """The samples that were taken during the stream, placed on the axis of its steps."""
-    samples, starts = stream.record.samples, stream.rows["start"]
+    samples, starts = stream.record.counters, stream.rows["start"]
     row = np.maximum(0, np.searchsorted(starts, samples["time"], "right") - 1)
-    progress = (samples["time"] - starts[row]) / np.maximum(stream.host_seconds[row], 1e-9)
+    progress = (samples["time"] - starts[row]) / np.maximum(stream.host.seconds[row], 1e-9)
     steps_before = np.cumsum(stream.is_step) - stream.is_step
     places = steps_before[row] + progress * stream.is_step[row]
     is_during = (progress >= 0) & (progress <= 1)
     series = {}
     for index, counter in enumerate(COUNTERS):
         chosen = np.flatnonzero(is_during & (samples["counter"] == index))
-        if len(chosen):
-            values = samples["value"][chosen].astype(np.float64)
-            size = _group_size(len(values), MAX_SAMPLE_GROUPS)
-            kept = np.union1d(_largest_of_each(values, size), _largest_of_each(-values, size))
-            series["/".join(counter)] = {"x": places[chosen[kept]].round(2), "y": values[kept].round(4)}
+        x, y = places[chosen], samples["value"][chosen].astype(np.float64)
+        if counter in _HELD and (held := stream.quantity(_HELD[counter])) is not None:
+            # A short run has few samples, but memory is also read at the ends of steps.
+            rows = stream.rows_with(_HELD[counter])
+            x, y = np.r_[x, (steps_before + stream.is_step)[rows]], np.r_[y, held[rows] / 1e9]
+            x, y = np.sort(x), y[np.argsort(x, kind="stable")]
+        if len(x):
+            size = _group_size(len(y), MAX_SAMPLE_GROUPS)
+            kept = np.union1d(_largest_of_each(y, size), _largest_of_each(-y, size))
+            series["/".join(counter)] = {"x": x[kept].round(2), "y": y[kept].round(4)}
     return series
 
 
-def heat_map(table: RankSteps, usual_step_s: float) -> dict[str, Any] | None:
+def heat_map(table: RankSteps, median_step_s: float) -> dict[str, Any] | None:
     """Gives lateness in microseconds. A cell is the latest of a block of ranks and steps, or -1."""
     ranks, steps = table.lateness.shape
     if ranks < 2 or not steps:
@@ -86,7 +92,7 @@ def heat_map(table: RankSteps, usual_step_s: float) -> dict[str, Any] | None:
         "size": width,
         "step": table.steps[::width],
         "rows": rows,
-        "full_colour_s": max(_NOTABLY_LATE * usual_step_s, 1e-6, *highs),
+        "full_colour_s": max(_NOTABLY_LATE * median_step_s, 1e-6, *highs),
         "latest": [
             {"rank": table.ranks[index], "mean_s": means[index]}
             for index in np.argsort(means)[::-1][:_LATEST_RANKS]

@@ -1,25 +1,30 @@
 """One stream as the page is given it: its part of the report, its charts and its flame graphs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from ...analysis.modules import without_overlap
 from ...analysis.report import StreamReport
 from ...analysis.results import Analysis
+from ...analysis.sections import tables_of
 from ...analysis.streams import Stream
+from ...analysis.tables import Table
 from ...text import counted
 from ...traces.digest import Digest
 from ..device_first import device_first, is_on_device
 from .flames import Frame, kernel_flame, operator_flame, python_flame, run_flame
+from .roofline import roofline_plot
 from .rows import parts_of_other, with_the_rest
 from .series import counter_series, heat_map, step_series
 from .steps import NamedSteps
 
 
-def recorded_stream(stream: Stream, analysis: Analysis) -> dict[str, Any]:
+def recorded_stream(stream: Stream, analysis: Analysis, named: NamedSteps) -> dict[str, Any]:
     report, name = analysis.report, stream.name
     timings, other = device_first(report["streams"][name]), parts_of_other(report["streams"][name])
     in_cycles = {step for trace in report["traces"] if trace["stream"] == name for step in trace["steps"]}
-    ranks, named = analysis.ranks.get(name), NamedSteps(stream)
+    ranks = analysis.ranks.get(name)
     traced = _traced_work(name, timings, analysis.digests[name])
     clock = "The GPU's time in all" if is_on_device(timings) else "All"
     whole_run = _flame("Whole run", f"{clock} steps, down to callbacks", run_flame(name, timings, other))
@@ -51,11 +56,7 @@ def recorded_stream(stream: Stream, analysis: Analysis) -> dict[str, Any]:
         "callbacks": list(map(linked, timings["callbacks"])),
         "markers": [linked(row) for row in (*timings["markers"], timings["garbage_collection"]) if row],
         "other": [*map(linked, other, gaps), *other[len(gaps) :]],
-        "compiles": [
-            {**row, "timeline": named.of_phase("forward", row["step"])}
-            for row in report.get("compiles") or ()
-            if row["stream"] == name
-        ],
+        "tables": [_table(one, named) for one in (*tables_of(report, name), *tables_of(report, None))],
         "timelines": named.timelines,
     }
 
@@ -63,7 +64,16 @@ def recorded_stream(stream: Stream, analysis: Analysis) -> dict[str, Any]:
 def traced_stream(analysis: Analysis) -> dict[str, Any]:
     """Gives plain traces as a stream."""
     trace = analysis.report["trace"]
-    return {**trace, **_traced_work("trace", trace, analysis.digests["trace"]), "name": "trace", "path": None}
+    traced = _traced_work("trace", trace, analysis.digests["trace"])
+    return {**trace, **traced, "name": "trace", "path": None, "tables": tables_of(analysis.report, None)}
+
+
+def _table(table: Table, named: NamedSteps) -> Table:
+    """Gives each row that names one of the stream's steps the key of that step's timeline."""
+    key = next((column.key for column in table.columns if column.unit == "step"), None)
+    if key is None or table.stream is None:
+        return table
+    return replace(table, rows=[{**row, "timeline": named.of_step(row[key])} for row in table.rows])
 
 
 def _traced_work(name: str, stream: StreamReport, digest: Digest) -> dict[str, Any]:
@@ -71,6 +81,9 @@ def _traced_work(name: str, stream: StreamReport, digest: Digest) -> dict[str, A
     scope = scope if digest.steps else "the whole trace"
     return {
         "traced_scope": scope,
+        "traced_count": digest.steps,
+        "modules": without_overlap(stream.get("modules", [])),
+        "roofline_plot": roofline_plot(stream, digest),
         "operators": with_the_rest(stream["operators"], digest.operators, "operator"),
         "kernels": with_the_rest(stream["kernels"], digest.kernels, "kernel"),
         "flames": list(_traced_flames(name, digest, scope)),

@@ -14,9 +14,10 @@ from ...analysis.report import Report, TraceRow
 from ...store.names import RECORDS, is_inside, is_url
 from ...text import ranges, storable
 from ...traces import trace_file
-from ...traces.digest import digest
+from ...traces.digest import host_digest
 from ...traces.folder import traces_in
-from .flames import operator_flame
+from ...traces.tree import Tree
+from .flames import module_flame, operator_flame
 from .timelines import trace_timeline
 
 MAX_LISTED = 500
@@ -48,10 +49,12 @@ class TraceLink:
             with self.path.open("rb") as file:
                 content = trace_file.read_json(file, MAX_JSON_BYTES)
             trace = trace_file.parse(content)
-            summed_up = digest(trace)  # first, as the timeline renames events
-            timeline = trace_timeline(trace)
+            tree = Tree(trace.header, trace.events)
+            # These come first, as the timeline renames events.
+            summed_up, modules = host_digest(tree), module_flame(tree)
+            timeline = trace_timeline(tree)
             flame = operator_flame(self.facts["stream"], summed_up, timeline["length"] / 1e6)
-            return {"flame": flame, "timeline": timeline}, content
+            return {"flame": flame, "modules": modules, "timeline": timeline}, content
         except (ValueError, TypeError, OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
             raise Unreadable(storable(f"The trace cannot be read: {error}.")) from None
 
@@ -77,7 +80,7 @@ def trace_links(report: Report, log_folder: str | None = None) -> list[TraceLink
     Only those inside the run folder may be read or, in TensorBoard, those inside its log folder.
     """
     if (plain := report.get("trace")) and report["traces"]:
-        traces = _in_order(report["traces"], plain["rank"])
+        traces = _in_order(report, plain["rank"])
         return [_link(trace, os.path.expanduser(plain["path"]), log_folder) for trace in traces]
     if plain:
         path = Path(plain["path"])
@@ -85,13 +88,19 @@ def trace_links(report: Report, log_folder: str | None = None) -> list[TraceLink
     run = report["run"]
     if run is None:
         return []
-    return [_link(trace, run["folder"], log_folder) for trace in _in_order(report["traces"], run["rank"])]
+    return [_link(trace, run["folder"], log_folder) for trace in _in_order(report, run["rank"])]
 
 
-def _in_order(traces: list[TraceRow], shown_rank: int) -> list[TraceRow]:
-    newest_first = traces[::-1]
-    newest_first.sort(key=lambda trace: (trace["rank"] != shown_rank, trace["rank"]))
-    return newest_first[:MAX_LISTED]
+def named_ranks(report: Report) -> list[int]:
+    """Gives the ranks that findings name, that of the first finding first."""
+    return list(dict.fromkeys(row["rank"] for row in report["findings"] if row["rank"] is not None))
+
+
+def _in_order(report: Report, shown_rank: int) -> list[TraceRow]:
+    wanted = {shown_rank, *named_ranks(report)}
+    listed = report["traces"][::-1]
+    listed.sort(key=lambda trace: (trace["rank"] not in wanted, trace["rank"]))
+    return sorted(listed[:MAX_LISTED], key=lambda trace: (trace["rank"] != shown_rank, trace["rank"]))
 
 
 def _link(trace: TraceRow, location: str, log_folder: str | None) -> TraceLink:

@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import sys
 import time
 
 import torch
@@ -57,6 +58,24 @@ class Descent(torch.optim.SGD):
     def step(self, closure=None):
         spend(UPDATE)
         return super().step(closure)
+
+
+class Noisy(torch.optim.Optimizer):
+    """Like the wrappers of Opacus and timm, it skips Optimizer's constructor."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        vars(self).update(vars(inner))
+
+    def zero_grad(self):
+        if "hooked" in sys.argv:
+            self._patch_step_function()  # as Optimizer's own `zero_grad` does, at its first call
+        self.inner.zero_grad()
+
+    def step(self):
+        spend(500)
+        self.inner.step()
+        spend(500)
 
 
 def model_and_optimizer(kind=Net):

@@ -1,4 +1,5 @@
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,12 @@ from . import runs
 from .reading import our_frame
 
 expect.set_options(timeout=30_000)
+
+# The tab asks for news every two seconds, and the tests would spend most of their time waiting for that.
+_QUICK_POLLS = """{
+    const real = setTimeout;
+    window.setTimeout = (call, ms, ...rest) => real(call, call.name === "poll" ? ms / 4 : ms, ...rest);
+}"""
 
 
 @pytest.fixture(scope="package")
@@ -71,13 +78,33 @@ def file_tab(chromium):
     return browser.new_tab(chromium, "file://", viewport={"width": 1200, "height": 900})
 
 
+@pytest.fixture(scope="package")
+def unchanging():
+    """Gives the report and the page of a folder that no test changes. Each is made once."""
+
+    @cache
+    def read(path):
+        summary = load(path)
+        return summary.to_dict(), summary.to_html()
+
+    return read
+
+
 @pytest.fixture
-def show(file_tab):
-    """Opens a run, a trace or a summary as one file. Afterwards, checks that the page asked for nothing."""
+def show(file_tab, unchanging):
+    """Opens a run, a trace or a summary as one file, and gives the tab its `report`.
+
+    Afterwards, checks that the page asked for nothing.
+    """
 
     def open_report(source, tab=file_tab):
-        summary = source if isinstance(source, Summary) else load(source)
-        (file := Path("report.html").absolute()).write_text(summary.to_html(), encoding="utf-8")
+        if isinstance(source, Path) and not source.absolute().is_relative_to(Path.cwd()):
+            report, html = unchanging(source)
+        else:
+            summary = source if isinstance(source, Summary) else load(source)
+            report, html = summary.to_dict(), summary.to_html()
+        (file := Path("report.html").absolute()).write_text(html, encoding="utf-8")
+        tab.report = report
         tab.goto("about:blank")
         tab.goto(file.as_uri())
         expect(tab.locator("h1")).not_to_be_empty()
@@ -89,7 +116,7 @@ def show(file_tab):
     file_tab.remove_listener("request", note)
     errors, file_tab.errors[:] = file_tab.errors[:], []
     assert errors == []
-    assert {url for url in requests if not url.startswith("blob:")} <= {
+    assert {url.partition("#")[0] for url in requests if not url.startswith("blob:")} <= {
         Path("report.html").absolute().as_uri()
     }
 
@@ -113,6 +140,7 @@ def board(trained, tmp_path_factory):
 @pytest.fixture(scope="package")
 def board_tab(chromium, board):
     tab = browser.new_tab(chromium, board.url, viewport={"width": 1280, "height": 900})
+    tab.add_init_script(_QUICK_POLLS)
     tab.goto(f"{board.url}/#loopprof")
     return tab
 

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 
 from composer_loopprof import Profiler, cyclic_schedule
 from composer_loopprof.store import frames
-from composer_loopprof.store.notes import CycleNote
+from composer_loopprof.store.schema import CycleNote
 from tests.gpu.steps import MS, Loop
 from tests.support.simulated_gpu import SimulatedGpu
 

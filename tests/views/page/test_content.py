@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 from benchmarks.simulated import write_run
 from composer_loopprof import load
+from composer_loopprof.analysis.modules import without_overlap
 from composer_loopprof.analysis.ranks import RankSteps
 from composer_loopprof.views import html as page
 from composer_loopprof.views.html import series, timelines, traces
+from tests.support.cuda_trace import CudaTrace
 from tests.support.traces import spans, trace_paths
 
 from . import runs
@@ -122,6 +124,34 @@ def test_a_timeline_has_the_spans_of_its_trace(html_of, trained, monkeypatch):
     assert (len(labelled(cut := drawn())), cut["left_out"]) == (10, len(shown) - 10)
 
 
+def test_steps_that_begin_inside_frames_stay_in_one_row_and_kernels_on_one_stream():
+    trace = CudaTrace()
+    for step in range(4):
+        start = 1000.0 * step
+        trace.add("user_annotation", f"ProfilerStep#{step}", start, 1000)
+        for depth in range(3):
+            trace.add("python_function", f"profiler.py({depth}): step", start - 9 + depth, 20 - 2 * depth)
+        trace.now = start + 100
+        trace.free_at = 0
+        trace.launch(300, "void at::native::elementwise_kernel<128, MulFunctor<float>>(int)", "aten::mul")
+        trace.add("kernel", "early", trace.free_at - 3, 10, pid=0)
+    for kernel in (event for event in trace.events if event["cat"] == "kernel"):
+        kernel["tid"] = "stream 7"
+    timeline = timelines.trace_timeline(trace.tree())
+    gpu, host = timeline["tracks"]
+    assert (gpu["name"], len(gpu["rows"])) == ("GPU 0, stream 7", 1)
+    assert timeline["labels"][gpu["rows"][0][0][2]][0] == "aten::mul · MulFunctor"
+    assert [timeline["labels"][label][1] for _, _, label in host["rows"][0]].count("step") == 4
+
+
+def test_a_module_that_calls_the_model_has_only_its_own_share():
+    def row(name, kind, seconds):
+        return {"name": name, "type": kind, "forward_s": seconds, "backward_s": 0.0, "flops": None}
+
+    rows = [row("", "Sequential", 10), row("0", "Linear", 8), row("1", "GELU", 1), row("Loss", "Loss", 10)]
+    assert [one["forward_s"] for one in without_overlap(rows)] == [10, 8, 1, 1]
+
+
 def test_each_slowest_step_has_a_timeline_as_long_as_itself(html_of, trained):
     streams = [
         *page_of(html_of(trained))["streams"],
@@ -153,7 +183,7 @@ def test_the_heat_map_keeps_one_late_step_of_one_rank(ranks, steps, data):
     lateness = np.zeros((ranks, steps), np.float32)
     lateness[rank - 1] = np.nan
     lateness[rank, step] = 0.5
-    shown = series.heat_map(RankSteps(list(range(ranks)), np.arange(steps) + 7, lateness), 0.1)
+    shown = series.heat_map(RankSteps(list(range(ranks)), np.arange(steps) + 7, lateness, {}), 0.1)
     late, names, numbers = (np.array([row[key] for row in shown["rows"]]) for key in ("late", "rank", "step"))
     assert late.shape[0] <= series.MAX_HEAT_ROWS and late.shape[1] <= series.MAX_HEAT_COLUMNS
     assert (names[late > 0], numbers[late > 0], late[late > 0]) == ([rank], [step + 7], [500_000])

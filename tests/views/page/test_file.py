@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.simulated import write_run
-from composer_loopprof import Profiler, load
+from composer_loopprof import Profiler
 from tests.support.processes import wait_for
 from tests.support.traces import trace_paths
 
@@ -17,8 +17,14 @@ from .reading import choose_stream, column, drag, frame, note, painted, point, p
 
 
 def test_findings_lead_and_each_stream_has_its_phases(show, trained):
-    tab, report = show(trained), load(trained).to_dict()
-    assert tab.locator("h2:visible").all_inner_texts() == ["What to fix", "Where the time goes", "Up close"]
+    tab = show(trained)
+    report = tab.report
+    assert tab.locator("h2:visible").all_inner_texts() == [
+        "What to fix",
+        "Where the time goes",
+        "Where the memory goes",
+        "Up close",
+    ]
     shown = tab.locator("#findings li").all_inner_texts()
     assert len(shown) == len(report["findings"]) > 0
     for text, finding in zip(shown, report["findings"], strict=True):
@@ -109,7 +115,8 @@ def test_a_slowest_step_opens_as_a_timeline(show, trained):
     tab = show(trained)
     press(tab, "timeline", f"Step {runs.STALLED_STEP}")
     expect(note(tab, "timeline")).to_contain_text(f"Step {runs.STALLED_STEP} · {runs.CALLBACK}")
-    point(tab, tab, "timeline", 0.5, 2.5 / 6)
+    lines = (tab.locator("#timeline .plot .u-over").bounding_box()["height"] + 10) // 20
+    point(tab, tab, "timeline", 0.5, 2.5 / lines)
     expect(tab.get_by_role("tooltip")).to_contain_text(re.compile(f"{runs.CALLBACK} at .*takes20\\d s"))
     expect(tab.get_by_role("button", name="Download trace")).to_be_hidden()
 
@@ -134,6 +141,10 @@ def test_it_is_dark_on_request_and_fits_a_phone(show, trained):
     try:
         expect(tab.locator("#steps .uplot").first).to_have_css("width", "334px")
         assert tab.evaluate("document.documentElement.scrollWidth") == 380
+        tab.locator("nav.bar .segments button").last.evaluate("button => button.append('x'.repeat(60))")
+        assert tab.get_by_role("combobox", name="Phase").bounding_box()["width"] > 60
+        tab.reload()
+        expect(tab.locator("html")).to_have_attribute("data-theme", "dark")
     finally:
         tab.set_viewport_size({"width": 1200, "height": 900})
 
@@ -168,7 +179,12 @@ def test_a_lone_trace(show, trained):
     tab = show(trace := trace_paths(trained)[0])
     assert tab.locator("h1").inner_text() == trace.name
     expect(tab.get_by_role("button", name="Download trace")).to_be_visible()
-    assert tab.locator("header h3:visible").all_inner_texts() == ["Breakdown", "Flame graph", "Timeline"]
+    assert tab.locator("header h3:visible").all_inner_texts() == [
+        "Breakdown",
+        "The peak",
+        "Flame graph",
+        "Timeline",
+    ]
     assert "aten::addmm" in column(tab)
 
 
@@ -176,7 +192,8 @@ def test_a_folder_of_plain_traces(show, gpu_traces):
     tab = show(gpu_traces / "dlrm_8_ranks")
     assert tab.locator("h1").inner_text() == "dlrm_8_ranks"
     expect(tab.locator("#findings")).to_contain_text("The others wait for rank 7")
-    press(tab, "findings", "rank 7")
+    press(tab, "findings", "the timeline on rank 7")
+    expect(tab.locator(".masthead .note")).to_contain_text("Tesla V100-SXM2-32GB · rank 7 of 8")
     expect(note(tab, "timeline")).to_contain_text("Step 10 of rank 7")
     expect(tab.locator("#timeline .plot")).to_be_in_viewport()
     press(tab, "flame", "of rank 7")

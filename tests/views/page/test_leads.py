@@ -2,15 +2,23 @@
 
 import json
 import re
+from pathlib import Path
 
+import numpy as np
+import pytest
 from playwright.sync_api import expect
 
-from composer_loopprof import load
+from benchmarks.simulated import write_run
+from composer_loopprof.store import frames
+from composer_loopprof.store.schema import QUANTITY, Chunk, pack
+from tests.analysis.support import add
 from tests.support import browser
 from tests.support.processes import wait_for
 
 from . import runs
-from .reading import choose_stream, column, frame, note, point, press
+from .reading import choose_stream, column, frame, note, point, press, seconds
+
+pytestmark = pytest.mark.usefixtures("on_a_free_machine")
 
 
 def test_a_finding_opens_its_line_whose_source_stays_text(show, coded):
@@ -51,6 +59,9 @@ def test_a_finding_opens_its_module_in_the_tree(show, monkeypatch):
 def test_a_phase_filters_the_tables_and_the_flame_graph(show, coded):
     tab = show(coded)
     press(tab, "phases", "backward")
+    press(tab, "tables", "Modules")
+    backward_s = tab.report["streams"]["train"]["modules"][0]["backward_s"]
+    assert seconds(column(tab, 2)[0]) == pytest.approx(backward_s, rel=0.006)
     press(tab, "tables", "Operators")
     press(tab, "flame", "Operators")
     assert set(column(tab, 3)) == {"backward"}
@@ -110,6 +121,8 @@ def test_bars_frames_and_spans_are_read_by_keyboard(show, trained):
     for key in ("Tab", "ArrowRight", "ArrowRight"):
         keys.press(key)
     expect(tip).to_contain_text("Step 2: 9")
+    keys.press("Escape")
+    expect(tip).to_be_hidden()
     expect(tab.locator("#steps .ring").first).to_be_in_viewport()
     keys.press("Enter")
     expect(note(tab, "timeline")).to_contain_text("Step 2 ")
@@ -136,16 +149,26 @@ def test_bars_frames_and_spans_are_read_by_keyboard(show, trained):
 
 def test_a_long_kernel_name_is_read_by_touch_on_a_phone(show, chromium, gpu_traces):
     phone = browser.new_tab(chromium, "file://", viewport={"width": 390, "height": 800}, has_touch=True)
-    summary = load(gpu_traces / "tracelens/h100_bert_small.json.gz")
-    name = max((row["name"] for row in summary.to_dict()["trace"]["kernels"][:10]), key=len)
-    show(summary, phone)
-    cell = phone.locator("#tables").get_by_role("button", name=name, exact=True)
+    show(gpu_traces / "tracelens/h100_bert_small.json.gz", phone)
+    row = max(phone.report["trace"]["kernels"][:10], key=lambda row: len(row["short_name"]))
+    name = row["short_name"]
+    cell = phone.locator("#tables").get_by_role("button", name=f"{row['operator']} · {name}", exact=True)
     is_cut = "node => node.scrollWidth > node.clientWidth"
-    assert len(name) > 200 and cell.evaluate(is_cut)
+    assert len(name) > 50 and cell.evaluate(is_cut)
     cell.tap()
     assert not cell.evaluate(is_cut)
-    phone.locator("#flame").get_by_role("button", name=name).tap()
+    phone.locator("#flame").get_by_role("button", name=name).first.tap()
     expect(phone.locator("#flame .readout b")).to_have_text(name)
     assert phone.evaluate("document.documentElement.scrollWidth") == 390
     assert phone.errors == []
     phone.context.close()
+
+
+def test_an_unknown_cost_is_not_called_none(show):
+    write_run("run", 1, 200, add("rss_gb", [step / 100 for step in range(200)]))
+    entries = np.array([(100, 0, 5), (100, 1, 1)], QUANTITY)
+    chunk = Chunk(quantity_names=["graph_nodes", "tracemalloc"], quantities=pack(entries))
+    frames.append(next(Path("run/loopprof").glob("*.record")), chunk)
+    tab = show("run")
+    expect(tab.locator('#findings [data-key^="debug_mode"] .stake')).to_have_text("Unknowncost not measured")
+    expect(tab.locator('#findings [data-key^="memory_growth"] .stake')).to_have_text("Riskno time lost yet")

@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from benchmarks.simulated import write_run
 from composer_loopprof import Profiler, cyclic_schedule, load
 from composer_loopprof.analysis.report import empty_report
+from composer_loopprof.analysis.results import Analysis
 from composer_loopprof.views.closing import closing_words
 from tests.support import browser, forked
 from tests.support.processes import tensorboard, wait_for
@@ -69,7 +70,9 @@ def test_a_job_that_raises(board, choose):
     with forked.started(job, board.logs / "raises", "raises") as processes:
         assert forked.exit_codes(processes) == [1]
     state = choose("raises").locator("#state")
-    expect(state).to_contain_text(re.compile(r"^Failed.*exception .*s ago, at step 3 of train"))
+    expect(state).to_contain_text(
+        re.compile(r"^FailedKeyError ended the job .*cut short .*s ago, at step 3 of train")
+    )
 
 
 def test_a_live_update_moves_nothing(board, choose):
@@ -135,7 +138,7 @@ def test_it_follows_tensorboard_into_the_dark_and_rests_behind_another_tab(board
     polls = []
     board_tab.wait_for_timeout(200)
     board_tab.on("request", count := lambda request: "loopprof/folders" in request.url and polls.append(1))
-    board_tab.wait_for_timeout(3000)
+    board_tab.wait_for_timeout(1500)
     board_tab.remove_listener("request", count)
     board_tab.get_by_role("tab", name="Loopprof").click()
     board_tab.errors.clear()  # torch's tab asks the internet for scripts
@@ -155,14 +158,15 @@ def test_a_folder_of_plain_traces_has_a_rank_picker(board, board_tab, choose, gp
     pick(page, "Folder", "plain")
     expect(page.get_by_role("combobox", name="Rank").locator("option")).to_have_count(8)
     for rank, go_there in (
-        (7, lambda: press(page, "findings", "rank 7")),
+        (7, lambda: press(page, "findings", "on rank 7")),
         (3, lambda: pick(page, "Rank", "3")),
     ):
         go_there()
         expect(page.locator(".masthead .note")).to_contain_text(f"rank {rank} of 8")
         expect(note(page, "timeline")).to_contain_text(f"of rank {rank}")
-        kernels = load(board.logs / "plain", rank=rank).to_dict()["trace"]["gpu"]["kernels"]
-        expect(page.locator('#gpu [data-key="kernels"]')).to_have_text(f"{kernels} kernels")
+        expect(page.get_by_role("combobox", name="Rank")).to_have_value(str(rank))
+    kernels = load(board.logs / "plain", rank=3).to_dict()["trace"]["gpu"]["kernels"]
+    expect(page.locator('#limit [data-key="kernels launched"] b')).to_have_text(f"{kernels}")
 
 
 def test_a_rank_that_has_gone_leaves_the_pickers(board, choose):
@@ -182,6 +186,9 @@ def test_deleting_a_run_never_shows_another_in_its_place(board, board_tab, choos
     page = choose("many runs")
     choices = page.get_by_role("combobox", name="Run")
     expect(choices.locator("option")).to_have_count(4)
+    choices.select_option(index=3)
+    pick(page, "Rank", "1")  # which the other runs do not have
+    expect(page.locator(".masthead .note")).to_contain_text("rank 1 of 2")
     choices.select_option(index=2)
     expect(note(page, "steps")).to_contain_text("All 11 steps")
     board_tab.reload()
@@ -231,7 +238,7 @@ def test_a_replaced_folder_is_all_new(board, choose):
     ("traces", "logs"), [("run/own", "run"), ("run_traces", "."), ("/elsewhere/traces", "run")]
 )
 def test_the_closing_command_names_a_folder_that_holds_the_run_and_is_never_the_root(traces, logs):
-    words = shlex.split(closing_words({}, empty_report([]), 1, "run", traces, 1))
+    words = shlex.split(closing_words({}, Analysis(empty_report([])), 1, "run", traces, 1))
     assert Path(words[-1]).absolute() == Path(logs).absolute()
 
 
@@ -242,14 +249,14 @@ def test_from_an_empty_log_folder_to_a_stopped_tensorboard(chromium, capsys):
         tab = browser.new_tab(chromium, server.url)
         tab.goto(server.url)
         page = our_frame(tab)
-        expect(page.locator(".notices")).to_contain_text("This page waits for one")
+        expect(page.locator(".notices")).to_contain_text("This page waits for one. Links to folders")
 
         schedule = cyclic_schedule(warmup=1, active=2)
         run_once("logs/run", 9, schedule=schedule, torch_prof_folder="logs/traces", **UNSEEN)
         [record] = write_run(Path("another"), steps=7).glob("loopprof/*.record")
         record.rename(record.with_name("rank00000-2020.record"))  # so that it is the older one
         Path("another").rename(logs / "another")
-        assert shlex.split(capsys.readouterr().out.splitlines()[-1])[-2:] == ["--logdir", str(logs)]
+        assert shlex.split(capsys.readouterr().err.splitlines()[-1])[-2:] == ["--logdir", str(logs)]
         expect(note(page, "steps")).to_contain_text("All 9 steps")
         expect(page.get_by_role("button", name="Download trace")).to_be_visible()
         expect(page.get_by_role("option", name="another")).to_be_attached()

@@ -143,8 +143,8 @@ import sys
 from composer_loopprof.tensorboard_plugin.tab import LoopprofPlugin, TBContext
 plugin = LoopprofPlugin(TBContext(logdir={str(trained)!r}))
 plugin.get_plugin_apps()
-ours = [name for name in sys.modules if name.startswith("composer_loopprof.")]
-assert sorted(ours) == ["composer_loopprof.tensorboard_plugin", "composer_loopprof.tensorboard_plugin.tab"]
+ours = sorted(name.partition(".")[2] for name in sys.modules if name.startswith("composer_loopprof."))
+assert ours == ["imports", "tensorboard_plugin", "tensorboard_plugin.tab"]
 assert plugin._log_folder.run_folders() and "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

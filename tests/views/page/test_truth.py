@@ -40,6 +40,7 @@ def test_a_record_that_is_cut_short_is_no_all_clear(show, copied):
         frames.append(record, chunk)
     tab = show(copied)
     expect(tab.locator(".notices")).to_contain_text("is cut short")
+    expect(tab.locator("main")).not_to_contain_text("killed")
     expect(tab.locator("main")).not_to_contain_text("No finding.")
 
 
@@ -89,15 +90,16 @@ def test_the_ninth_cycle_opens(show):
 
 def test_a_cycle_that_is_not_in_the_file_says_how_to_open_it(show, trained, monkeypatch):
     monkeypatch.setattr("composer_loopprof.views.html.MAX_EMBEDDED_CYCLES", 1)
-    tab = show(trained)
+    tab = show(load(trained))
     press(tab, "timeline", re.compile("^Steps 4.5"))
     expect(tab.locator("#timeline .empty")).to_contain_text(f"loopprof report {trained}/torch_traces")
 
 
 def test_a_gpu_leads_the_page_and_its_timeline(show, on_a_gpu):
     tab = show(on_a_gpu)
-    for part in ("busy", "idle: data", "of copies", "of communication"):
-        expect(tab.locator(f'#gpu [data-key="{part}"]')).to_be_in_viewport(ratio=1)
+    expect(tab.locator("#limit h2")).to_have_text("The data is the limit")
+    for part in ("kernels", "data", "copies", "communication"):
+        expect(tab.locator(f'#limit [data-key="{part}"]')).to_be_in_viewport(ratio=1)
     expect(tab.locator("#timeline .legend")).to_contain_text("collective")
     assert painted(tab, "timeline", "collective") > 0
 
@@ -105,7 +107,7 @@ def test_a_gpu_leads_the_page_and_its_timeline(show, on_a_gpu):
 def test_an_idle_gpu_looks_idle_and_the_axis_stays(show, gpu_traces):
     tab = show(gpu_traces / "tracelens/h100_bert_small.json.gz")
     tab.locator("#timeline .plot").press("ArrowRight")
-    expect(tab.get_by_role("tooltip")).to_contain_text(re.compile("(kernel|copy)takes"))
+    expect(tab.get_by_role("tooltip")).to_contain_text(re.compile("(kernel|copy).*takes"))
     assert tab.locator("#timeline .viewer").evaluate("viewer => viewer.scrollTop") == 0
     inked = tab.locator("#timeline .plot canvas").evaluate("""(canvas) => {
         const { data } = canvas.getContext("2d").getImageData(0, 30, canvas.width, 1);

@@ -1,39 +1,33 @@
 """A GPU that is busy with something that it could do faster, or not at all."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ....text import duration
-from ....traces.gpu import GpuDetail
 from ...collectives import collective_rows
-from ..base import LEAST_SHARE, Context, Finding
-from ..merging import OTHER_RANKS
-from .lines import with_line
+from ...costs import Cost
+from ...report import Fix
+from ..base import LEAST_SHARE, Context, Finding, Side
+from ..batch_room import or_a_larger_batch
+from ..wording import OTHER_RANKS
 from .traced import Traced, described, traced_gpus
 
+# Some communication cannot be hidden.
 COMMUNICATION_SHARE = 0.1
-FP32_SHARE = 0.2
-# Compute capabilities: the first with tensor cores, and the first with bf16 and TF32.
-_VOLTA, _AMPERE = 7, 8
-
-# How each host turns on bf16, and fp16.
-_MIXED_PRECISION = {
-    "composer": ('precision="amp_bf16"', 'precision="amp_fp16"'),
-    "lightning": ('precision="bf16-mixed"', 'precision="16-mixed"'),
-    "transformers": ("bf16=True", "fp16=True"),
-    "fastai": ("learn.to_bf16()", "learn.to_fp16()"),
-}
-_AUTOCAST = ('torch.autocast("cuda", torch.bfloat16)', 'torch.autocast("cuda") and a GradScaler')
 
 
 def slow_copies(context: Context) -> Iterator[Finding]:
     """Finds pageable or blocking copies between the host and the GPU that no kernel hides."""
     for traced in traced_gpus(context):
         detail = traced.detail
-        if not detail or not traced.matters(detail.exposed_copying_s, LEAST_SHARE):
+        if not traced.matters(detail.exposed_copying_s, LEAST_SHARE):
             continue
         source = traced.sources("copies")[0]
-        kind = "pageable" if 2 * detail.pageable_s > detail.copying_s else "blocking"
+        pins = traced.stream.loader.get("pin_memory") if traced.stream else None
+        # Where the trace does not say whether the memory is pinned, the loader does.
+        pageable_s = detail.pageable_s + (detail.maybe_pageable_s if pins is False else 0.0)
+        kind = "pageable" if 2 * pageable_s > detail.copying_s else "blocking"
+        is_pinned = kind == "blocking" and (bool(pins) or 2 * detail.maybe_pageable_s <= detail.copying_s)
         direction = "from" if 2 * detail.to_host_s > detail.copying_s else "to"
         evidence = (
             f"{kind} copies {direction} the GPU, above all by {described(source)}, keep it from computing "
@@ -41,27 +35,49 @@ def slow_copies(context: Context) -> Iterator[Finding]:
         )
         megabytes = detail.copied_bytes / 1e6 / (traced.digest.steps or 1)
         remarks = (
-            f" They move {megabytes:,.1f} MB{' a step' if traced.digest.steps else ''} at "
+            f"They move {megabytes:,.1f} MB{' a step' if traced.digest.steps else ''} at "
             f"{detail.copied_bytes / 1e9 / detail.copying_s:.1f} GB/s."
         )
-        finding = traced.finding(
+        spread = _parts_of_copies(traced, detail.exposed_copying_s)
+        claim = traced.claim(
+            detail.exposed_copying_s,
+            LEAST_SHARE,
+            spread=spread,
+            side=Side.GPU,
+            within_s=math.inf,
+            is_one_line=True,
+        )
+        yield traced.finding(
             "slow_copies",
             "Copies hold up the GPU",
-            detail.exposed_copying_s,
+            claim,
             evidence,
-            _copy_advice(traced, kind, direction),
-            subject=source.name,
-            source=source,
+            _copy_advice(is_pinned, direction, pins),
+            source,
+            stands_still=True,
             remarks=remarks if detail.copied_bytes else "",
+            fix=Fix(id="pin_memory", value=True)
+            if (kind, direction, pins) == ("pageable", "to", False)
+            else None,
         )
-        yield with_line(finding, traced, source)
 
 
-def _copy_advice(traced: Traced, kind: str, direction: str) -> str:
-    pins = traced.stream.loader.get("pin_memory") if traced.stream else None
+def _parts_of_copies(traced: Traced, seconds: float) -> dict[Cost, float]:
+    """Spreads the seconds over the phases and callbacks that made the copies, where the trace tells those."""
+    sources, spread = traced.sources("copies"), {}
+    scale = seconds * traced.scale / max(seconds, sum(source.seconds for source in sources))
+    for cost in traced.context.parts_of(traced.stream):
+        name = f"{cost.name}.{cost.event}" if cost.event else cost.name
+        if cost.kind in ("phase", "callback"):
+            copying_s = scale * sum(one.seconds for one in sources if name == (one.region or "other"))
+            spread[cost] = min(copying_s, cost.total_s)
+    return spread
+
+
+def _copy_advice(is_pinned: bool, direction: str, pins: bool | None) -> str:
     if direction == "from":
         return "Reduce the results on the GPU first, or copy them into pinned memory with non_blocking=True."
-    if kind == "blocking":
+    if is_pinned:
         return (
             "The memory is pinned already. Copy the next batch on a stream of its own with "
             "non_blocking=True, or send a smaller type, such as uint8, and convert it on the GPU."
@@ -76,19 +92,15 @@ def _copy_advice(traced: Traced, kind: str, direction: str) -> str:
 
 
 def exposed_communication(context: Context) -> Iterator[Finding]:
-    """Finds collectives that no computing hides, apart from the wait for a straggler that has been named."""
+    """Finds collectives that no computing hides."""
     for traced in traced_gpus(context):
-        detail, straggler_s = traced.detail, traced.claimed_s("straggler")
-        exposed_s = detail.own_exposed_communication_s if detail else traced.gpu["exposed_communication_s"]
-        # A rank that starts its trace late makes the others wait, as it does in no untraced step.
-        seconds = min(exposed_s, traced.whole_s - (traced.working_s - exposed_s)) - straggler_s
+        seconds = traced.communicating_s
         if not traced.matters(seconds, COMMUNICATION_SHARE):
             continue
-        evidence = f"the GPU only communicates for {traced.amount(seconds)}"
-        evidence += " beyond its wait for a straggler" if straggler_s else ""
+        evidence = f"the GPU does nothing but communicate for {traced.amount(seconds)}"
         source = next(iter(traced.sources("communication")), None)
-        remarks = f" The largest part is {described(source)}." if source else ""
-        advice = _communication_advice(source.name if source else "")
+        remarks = f"The largest part is {described(source)}." if source else ""
+        advice = _communication_advice(source.name if source else "", context)
         rows = collective_rows(context.collectives.get(traced.stream.name if traced.stream else "", []))
         if rows:
             transfer_s, wait_s = sum(row["transfer_s"] for row in rows), sum(row["wait_s"] for row in rows)
@@ -104,66 +116,30 @@ def exposed_communication(context: Context) -> Iterator[Finding]:
         elif traced.stream:
             advice += f" {OTHER_RANKS}" if traced.stream.name not in context.peers else ""
         else:
-            advice += " This rank may only be waiting for another: a folder of all ranks' traces tells."
-        subject = source.name if source else "gpu"
-        title = "Communication is not hidden"
+            advice += " This rank may only be waiting for another. To tell, report on all ranks' traces."
+        title, claim = (
+            "Communication is not hidden",
+            traced.claim(seconds, COMMUNICATION_SHARE, side=Side.GPU),
+        )
         yield traced.finding(
-            "exposed_communication",
-            title,
-            seconds,
-            evidence,
-            advice,
-            subject=subject,
-            source=source,
-            remarks=remarks,
+            "exposed_communication", title, claim, evidence, advice, source, remarks=remarks.lstrip()
         )
 
 
-def _communication_advice(collective: str) -> str:
+def _communication_advice(collective: str, context: Context) -> str:
     name = collective.lower().replace("_", "")
     if "broadcast" in name:
-        text = "DDP broadcasts the model's buffers in each step: try broadcast_buffers=False."
+        text = (
+            "DDP broadcasts the model's buffers in each step: try forward_sync_buffers=False, which an older "
+            "torch calls broadcast_buffers."
+        )
     elif "allgather" in name or "reducescatter" in name:
-        text = "Prefetch the next layer's shards, shard within a node only, or use a larger batch."
+        text = f"Prefetch the next layer's shards or shard within a node only{or_a_larger_batch(context)}."
     elif "allreduce" in name:
         text = (
-            "Accumulate gradients under no_sync(), use a larger batch, or send less with DDP's "
-            "bf16_compress_hook."
+            "Accumulate gradients under no_sync() or send less with DDP's "
+            f"bf16_compress_hook{or_a_larger_batch(context)}."
         )
     else:
         text = "Overlap it with computing (async_op=True), or send less."
     return f"{text} NCCL_DEBUG=INFO shows whether the fastest link is in use."
-
-
-def full_precision(context: Context) -> Iterator[Finding]:
-    """Finds large products and convolutions that leave a GPU's tensor cores unused."""
-    for traced in traced_gpus(context):
-        detail = traced.detail
-        if not detail or (detail.compute_capability or 0) < _VOLTA:
-            continue
-        if traced.matters(detail.fp32_product_s, FP32_SHARE):
-            source = traced.sources("fp32")[0]
-            evidence = (
-                f"fp32 products and convolutions, above all {described(source)}, run without tensor cores "
-                f"for {traced.amount(detail.fp32_product_s)}"
-            )
-            finding = traced.finding(
-                "full_precision",
-                "Tensor cores are unused",
-                detail.fp32_product_s,
-                evidence,
-                _precision_advice(traced, detail),
-                subject=source.name,
-                source=source,
-            )
-            yield replace(finding, shortens_steps=False)  # it does, but by a part that is not known
-
-
-def _precision_advice(traced: Traced, detail: GpuDetail) -> str:
-    host = traced.stream.record.header.host if traced.stream else ""
-    bf16, fp16 = _MIXED_PRECISION.get(host, _AUTOCAST)
-    if (detail.compute_capability or 0) < _AMPERE:
-        text = f"This GPU is fast only in fp16: use {fp16}."
-    else:
-        text = f'Use {bf16}, or allow TF32 with torch.set_float32_matmul_precision("high").'
-    return f"{text} That saves a part of this time and changes the rounding, so check the loss."

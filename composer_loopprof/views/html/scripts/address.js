@@ -1,7 +1,7 @@
 // What the reader has chosen, kept in the address so that reload, Back and a shared link work.
 // In TensorBoard it is that of the outer page: #loopprof&folder=...&started=...&rank=...&stream=...
 
-const ADDRESS_KEYS = ["folder", "started", "rank", "stream", "phase"];
+const ADDRESS_KEYS = ["folder", "started", "rank", "stream", "phase", "theme"];
 
 const address = {
   chosen: {},

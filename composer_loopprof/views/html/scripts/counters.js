@@ -10,6 +10,7 @@ const COUNTER_CHARTS = [
   ["GPU clock", " MHz", { "gpu/clock_mhz": "of its cores" }],
   ["GPU memory", " GB", { "memory/cuda/allocated_gb": "allocated", "memory/cuda/reserved_gb": "reserved" }],
   ["Process memory", " GB", { "memory/process/rss_gb": "resident" }],
+  ["Workers' memory", " GB", { "memory/workers/private_gb": "not shared" }],
   ["Node memory", " GB", { "memory/virtual/used_gb": "used", "memory/swap/used_gb": "swap" }],
   ["Disk", " MB/s", { "disk/read_mb_per_s": "read", "disk/write_mb_per_s": "written" }],
   ["Network", " MB/s", { "network/recv_mb_per_s": "received", "network/sent_mb_per_s": "sent" }],
@@ -80,12 +81,14 @@ function counterChart(zoom, title, unit, labels) {
     }),
     sync: "steps",
   });
-  const root = el("div.counter", { hidden: "" }, legend, chart.root);
+  const root = el("div.counter", { hidden: "", tabindex: -1, "data-counters": keys.join(" ") }, legend, chart.root);
 
   function show(counters) {
     lines = keys.map((key) => counters[key]);
     root.hidden = !lines.some((line) => line?.y.some(Boolean));
-    const entry = (key, index) => lines[index] && el("li", {}, swatch(`line-${index}`), labels[key]);
+    const range = ({ y }) => [...new Set(d3.extent(y).map(withUnit))].join(" to ");
+    const entry = (key, index) =>
+      lines[index] && el("li", {}, swatch(`line-${index}`), `${labels[key]}: ${range(lines[index])}`);
     fill(legend, el("li", {}, el("b", {}, title)), keys.map(entry));
     return root.hidden && lines.some(Boolean) ? "zero" : "";
   }

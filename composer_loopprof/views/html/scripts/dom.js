@@ -3,8 +3,16 @@
 const HANDLERS = ["onclick", "onchange", "onmousemove", "onmouseleave", "onfocus", "onblur"];
 
 function el(tag, attributes = {}, ...children) {
+  return element((name) => document.createElement(name), tag, attributes, children);
+}
+
+function svg(tag, attributes = {}, ...children) {
+  return element((name) => document.createElementNS("http://www.w3.org/2000/svg", name), tag, attributes, children);
+}
+
+function element(create, tag, attributes, children) {
   const [name, ...classes] = tag.split(".");
-  const node = document.createElement(name);
+  const node = create(name);
   node.classList.add(...classes);
   for (const [key, value] of Object.entries(attributes)) {
     if (HANDLERS.includes(key)) node[key] = value;
@@ -62,6 +70,12 @@ function section(id, title) {
 function reveal(node, block = "start") {
   node.scrollIntoView({ block });
   node.focus({ preventScroll: true });
+}
+
+// Marks the figure or chart that a finding has led to.
+function single(node) {
+  document.querySelector(".singled")?.classList.remove("singled");
+  node?.classList.add("singled");
 }
 
 function button(label, onclick, attributes = {}) {

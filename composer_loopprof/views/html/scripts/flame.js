@@ -1,10 +1,10 @@
-// Flame graphs. A stream has several, each with its own scope, and the open cycle adds one.
+// Flame graphs. A stream has several, each with its own scope, and the open cycle adds two.
 
 const FRAME_HEIGHT = 24;
 
 function flameSection() {
   const { root, note, tools, body } = section("flame", "Flame graph");
-  const stateOf = remembered(() => ({ chosen: null, cycle: null }));
+  const stateOf = remembered(() => ({ chosen: null, cycle: null, modules: null }));
   const scopes = segments("Scope", (title) => {
     stateOf(view.key).chosen = title;
     show(view);
@@ -18,9 +18,9 @@ function flameSection() {
   function show(news) {
     view = news;
     const { phase, stream } = view;
-    const { chosen, cycle } = stateOf(view.key);
+    const { chosen, cycle, modules } = stateOf(view.key);
     const others = (stream?.flames ?? []).filter(({ title }) => title !== cycle?.title);
-    const flames = cycle ? [...others, cycle] : others;
+    const flames = (stream?.gpu ? [modules, ...others, cycle] : [...others, modules, cycle]).filter(Boolean);
     root.hidden = !flames.length;
     if (root.hidden) return;
     const isWanted = ({ data }) => data.kind === "phase" && data.phase === phase;
@@ -38,15 +38,23 @@ function flameSection() {
     if (tree) graph.show(tree, JSON.stringify([view.key, shown.title, phase]));
   }
 
-  function showCycle(key, title, tree) {
+  function showCycle(key, title, { flame: tree, modules }) {
     const state = stateOf(key);
     if (state.cycle && state.chosen === state.cycle.title) state.chosen = title;
     const isAll = !view.page.run && view.page.cycles.length === 1;
     const scope = isAll ? `added up over ${view.stream.traced_scope}` : `in this cycle only (${title})`;
     state.cycle = { title: isAll ? "Operators" : title, tree, scope: `Operators on the host, ${scope}` };
+    const levels = view.stream.gpu ? "GPU time by module, operator and kernel" : "Time by module and operator";
+    state.modules = modules && { title: "Modules", tree: modules, scope: `${levels}, ${scope}. * stands for like layers` };
     show(view);
   }
-  return { root, show, showCycle };
+
+  function showGraph(title) {
+    stateOf(view.key).chosen = title;
+    show(view);
+    reveal(root);
+  }
+  return { root, show, showCycle, showGraph };
 }
 
 // Gives each frame a width in `value`, and its path. Work on several threads can add up to more than the

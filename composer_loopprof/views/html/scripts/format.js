@@ -57,8 +57,18 @@ function flops(count) {
     .replace(/[a-zA-Z]?$/, " $&FLOP");
 }
 
+function bytes(count) {
+  return d3
+    .format(".3~s")(count)
+    .replace(/[a-zA-Z]?$/, " $&B");
+}
+
 function capitalized(text) {
   return text[0].toUpperCase() + text.slice(1);
+}
+
+function fileName(path) {
+  return path.split(/[\\/]/).pop();
 }
 
 function placeInCode({ file, line, function: name }) {

@@ -8,46 +8,60 @@
 function start() {
   const isServed = !document.getElementById("page");
   const outer = isServed && window.frameElement ? parent : window;
-  theme.follow(outer === window ? null : outer.document.body);
   address.follow(/^(https?|file):$/.test(outer.location.protocol) ? outer : null);
+  theme.follow(outer === window ? null : outer.document.body);
 
   const go = {
     phase(stream, phase) {
       address.go({ stream, phase });
       reveal(tables.root);
     },
-    row(stream, table, name) {
-      address.go({ stream, phase: "" });
-      tables.showRow(table, name);
-    },
     step(stream, step) {
-      address.go({ stream }, stream === view.stream.name ? "replaceState" : "pushState");
-      timeline.showStep(step);
+      go.lead(stream, { step });
     },
-    rank(stream, rank) {
-      address.go(isServed ? { stream, rank: String(rank) } : { stream });
-      if (!isServed) timeline.showRank(rank);
-    },
-    section(stream, id) {
-      if (stream) address.go({ stream });
-      reveal(document.getElementById(id));
+    // Follows one of a finding's leads, once the page is that of the lead's rank.
+    lead(stream, lead) {
+      const { rank = view.page.rank } = lead;
+      const phase = lead.phase ?? (lead.table || lead.own || lead.flame ? "" : (view.phase ?? ""));
+      const isThere = rank === view.page.rank;
+      awaited = isThere ? null : lead;
+      const isMove = !isThere || stream !== view.stream?.name || phase !== (view.phase ?? "");
+      const changes = isThere ? { stream, phase } : { stream, phase, rank: String(rank) };
+      address.go(changes, isMove ? "pushState" : "replaceState");
+      if (isThere) arriveAt(lead);
     },
   };
+
+  function arriveAt({ table, name, own, step, gap, counter, flame: graph, section: id, key }) {
+    single(null);
+    if (own) return tables.showOwn(own);
+    if (table) return tables.showRow(table, name);
+    if (step) return timeline.showStep(step);
+    if (gap != null) return timeline.showGap(gap);
+    if (graph) return flame.showGraph(graph);
+    if (!counter && !id) return reveal(tables.root);
+    const place = counter ? document.querySelector(`[data-counters~="${counter}"]`) : document.getElementById(id);
+    const scope = place.querySelector(`.stream[data-key="${CSS.escape(view.stream?.name)}"]`) ?? place;
+    reveal(place, counter ? "center" : "start");
+    single(counter ? place : scope.querySelector(`[data-key="${key}"]`));
+  }
   const state = stateBanner();
   const source = (isServed ? servedSource : embeddedSource)({ showPage, showLoading, showState: state.show });
   const [tables, flame] = [tablesSection(go), flameSection()];
   const timeline = timelineSection(source, flame.showCycle);
   const chapters = [
-    chapter(null, [gpuSection()]),
-    chapter("What to fix", [findingsSection(go), notCheckedSection()]),
+    chapter(null, [limitSection()]),
+    chapter("What to fix", [findingsSection(go), waitsSection(), notCheckedSection()]),
     chapter("Where the time goes", [
       phasesSection(go),
+      kernelClassesSection(),
+      rooflineSection(),
       lifetimeSection(),
       stepsSection(go),
       ranksSection(),
-      collectivesSection(),
       tables,
     ]),
+    chapter("Where the memory goes", [shortageSection(), memorySection()]),
     chapter("Up close", [flame, timeline]),
   ];
   const bar = navigationBar(chapters);
@@ -65,7 +79,7 @@ function start() {
     footer,
   );
   const main = el("main", {}, masthead, content);
-  let view = null;
+  let [view, awaited] = [null, null];
 
   // What is on the page is another run's, so it is hidden until the chosen one has come.
   function showLoading() {
@@ -84,6 +98,9 @@ function start() {
     );
     update(footer, paragraphs("p.note", footnotes(page, isServed)));
     showView(page);
+    const lead = awaited;
+    awaited = null;
+    if (lead && lead.rank === page.rank) arriveAt(lead);
   }
 
   function showView(page) {
@@ -97,6 +114,7 @@ function start() {
 
   document.querySelector(".without-scripts").replaceWith(main, tooltip.root);
   addEventListener("scroll", () => tooltip.followScroll(), { passive: true, capture: true });
+  addEventListener("keydown", ({ key }) => key === "Escape" && tooltip.hide());
   address.listeners.push(() => view && showView(view.page));
   source.start();
 }
@@ -144,10 +162,12 @@ function hasSteps({ run, streams }) {
   return streams.some((stream) => stream.steps || !run); // a lone trace need not mark its steps
 }
 
-function runFacts({ run, streams: [trace], folder }) {
+function runFacts({ run, streams: [trace], folder, about }) {
+  if (about) return about;
   if (!run) {
     const rank = trace?.ranks.length > 1 && `rank ${trace.rank} of ${integer(trace.ranks.length)} read`;
-    return trace && joined(trace.steps ? counted(trace.steps, "traced step") : "No steps are marked", rank);
+    const steps = trace?.steps ? counted(trace.steps, "traced step") : "No steps are marked";
+    return trace && joined(steps, trace.roofline?.card, rank);
   }
   const { gpu, cpu, cores, torch } = run.machine;
   return joined(
@@ -165,6 +185,7 @@ function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlist
   const costs = [
     [cost?.saving_s, "to start and save traces"],
     [cost?.traced_steps_s, "in slower traced steps"],
+    [cost?.after_tracing_s, "in slower launches after the first trace (an estimate)"],
     [cost?.start_and_end_s, "to start up and to finish its files"],
     [cost?.sampling_s, "to sample stacks"],
   ].flatMap(([seconds, purpose]) => (seconds == null ? [] : `${duration(seconds)} ${purpose}, `));
@@ -180,6 +201,6 @@ function footnotes({ overhead: cost, other_runs: others, unlisted_cycles: unlist
       `The folder has ${counted(others.length, "other run")}; choose one with --run.`,
     !isServed &&
       ranks.length > 1 &&
-      "The tables are of one rank; choose another with --rank, or in the TensorBoard tab.",
+      "This file has one rank, and those that its findings name. Choose another with --rank, or in the TensorBoard tab.",
   ];
 }

@@ -2,7 +2,7 @@
 
 function runPickers() {
   const folders = picker("Folder", (folder) => address.go({ folder, started: "", rank: "" }));
-  const runs = picker("Run", (started) => address.go({ started }));
+  const runs = picker("Run", (started) => address.go({ started, rank: "" }));
   const ranks = picker("Rank", (rank) => address.go({ rank }));
   let known = { folders: [] };
 
@@ -18,7 +18,7 @@ function runPickers() {
     if (folder !== known.folder) known = { folder, folders: known.folders, runs: [], ranks: [] };
     Object.assign(known, news);
     const plainly = (values = []) => values.map((value) => [String(value), String(value)]);
-    const named = (run) => [run.key, `${run.number}: ${run.name}, ${moment(run.started)}`];
+    const named = (run) => [run.key, `${run.number}: ${moment(run.started)}, ${run.name}`];
     offer(folders, plainly(known.folders), folder, 1);
     offer(runs, [["", "Newest"], ...(known.runs ?? []).map(named).reverse()], started, 3);
     offer(ranks, known.ranks?.length ? plainly(known.ranks) : [["", "Lowest"]], rank, 2);

@@ -1,11 +1,17 @@
-// Wholes and their parts, as bars: the GPU's time, each stream's phases, and the job's life.
+// Wholes and their parts, as bars: the GPU's kernels, each stream's phases, and the job's life.
 
-const IDLE_CAUSES = {
-  data: ["idle: data", "The host waited for a batch"],
-  host_sync: ["idle: host sync", "The host had waited for the GPU, and lost its lead"],
-  launch: ["idle: launch", "The host launched work too slowly"],
-  host_code: ["idle: host code", "The host was busy with something else"],
-  other: ["idle: other", "Queued work did not start, or a CUDA call took long"],
+// Each class of kernel with its colour.
+const KERNEL_CLASSES = {
+  matmul: "kernel",
+  convolution: "compile",
+  attention: "collection",
+  normalization: "start-up",
+  elementwise: "work",
+  reduction: "idle-host_sync",
+  copy: "copy",
+  optimizer: "optimizer",
+  communication: "collective",
+  other: "other",
 };
 const LIFETIME_PARTS = {
   start_up: ["start-up", "start-up"],
@@ -18,10 +24,11 @@ const LIFETIME_PARTS = {
   other: ["other", "other"],
 };
 
-// A part is {name, colour, seconds, share}, and may have a `note`, more `rows` for its tooltip, and an `onclick`.
-function shareBars(parts) {
-  const piece = ({ name, colour, seconds, share, note, rows = [], onclick }) => {
-    const facts = [["total", duration(seconds)], ["share", percent(share)], ...rows];
+// A part is {name, colour, value, share}, and may have a `key`, a `note`, more `rows` for its tooltip, and an
+// `onclick`.
+function shareBars(parts, written = duration) {
+  const piece = ({ name, colour, value, share, note, rows = [], onclick }) => {
+    const facts = [["total", written(value)], ["share", percent(share)], ...rows];
     const attributes = {
       style: `flex-grow: ${1000 * share}; background: var(--${colour})`,
       "data-colour": colour,
@@ -31,14 +38,14 @@ function shareBars(parts) {
     };
     return el(onclick ? "div.leads-on" : "div", attributes, el("span", {}, name));
   };
-  const entry = ({ name, colour, seconds, share, note, onclick, isChosen }) => {
+  const entry = ({ key, name, colour, value, share, note, onclick, isChosen }) => {
     const label = [swatch(colour), name];
     return el(
       "li",
-      { "data-key": name, title: note },
+      { "data-key": key ?? name, title: note },
       onclick ? link(label, onclick, { "aria-pressed": isChosen }) : el("span.phase", {}, label),
       el("b", {}, percent(share)),
-      el("span.note", {}, duration(seconds)),
+      el("span.note", {}, written(value)),
     );
   };
   const legend = d3.sort(parts, (part) => -part.share).map(entry);
@@ -52,41 +59,19 @@ function figures(list, title) {
   return el("div.figures", {}, title && el("h4", {}, title), list.map(figure));
 }
 
-function gpuSection() {
-  const { root, note, body } = section("gpu", "What the GPU did");
+function kernelClassesSection() {
+  const { root, note, body } = section("classes", "Kernel time by class");
 
-  function partsOf(gpu, whole) {
-    const exposed = gpu.exposed_communication_s;
-    const idle = Object.entries(gpu.idle_causes ?? {}).map(([cause, seconds]) => {
-      const [name, note] = IDLE_CAUSES[cause];
-      return { name, note, seconds, colour: `idle-${cause}` };
-    });
-    return [
-      { name: "computing", colour: "kernel", seconds: gpu.busy_s - exposed },
-      { name: "only communicating", colour: "collective", seconds: exposed },
-      { name: "copying", colour: "copy", seconds: gpu.copy_s },
-      ...(idle.length ? idle : [{ name: "idle", colour: "idle-other", seconds: gpu.idle_s }]),
-    ]
-      .filter((part) => part.seconds > 0)
-      .map((part) => ({ ...part, share: part.seconds / whole }));
-  }
-
-  function show({ page, stream }) {
-    const shown = stream?.gpu ? stream : page.streams.find((other) => other.gpu);
-    root.hidden = !shown;
+  function show({ stream }) {
+    const gpu = stream?.gpu;
+    root.hidden = !gpu?.kernel_classes;
     if (root.hidden) return;
-    const { gpu } = shown;
-    const whole = gpu.busy_s + gpu.copy_s + gpu.idle_s;
-    update(note, `In ${shown.traced_scope}${page.streams.length > 1 ? ` of ${shown.name}` : ""}`);
-    const totals = figures([
-      [gpu.busy_s / whole, percent, "busy"],
-      [gpu.idle_s / whole, percent, "idle"],
-      [gpu.copy_s, duration, "of copies"],
-      [gpu.communication_s, duration, "of communication"],
-      [gpu.kernels, integer, "kernels"],
-      [gpu.carried_over_s || null, duration, "launched before the trace"],
-    ]);
-    update(body, totals, shareBars(partsOf(gpu, whole)));
+    const parts = Object.entries(KERNEL_CLASSES).map(([name, colour]) => {
+      const value = gpu.kernel_classes[name];
+      return { name, colour, value, share: value / gpu.kernel_s };
+    });
+    update(note, `Added up over ${stream.traced_scope}`);
+    update(body, shareBars(parts.filter((part) => part.value > 0)));
   }
   return { root, show };
 }
@@ -102,11 +87,12 @@ function phasesSection(go) {
         name,
         isChosen,
         colour: name,
-        seconds: row.total_s,
+        value: row.total_s,
         share: row.share,
         rows: [
           ["median a step", duration(row.p50_s)],
           ...(isOnDevice ? [["on the host", duration(row.host_s)]] : []),
+          ...(name === "data" && wait ? [["covered by queued work, at most", duration(wait.covered_s)]] : []),
         ],
         onclick: () => (isChosen ? address.go({ phase: "" }) : go.phase(stream.name, name)),
       };
@@ -114,10 +100,12 @@ function phasesSection(go) {
     const totals = [
       [stream.steps, integer, stream.steps === 1 ? "step" : "steps"],
       [stream.wall_s, duration, "in all"],
+      [stream.step_s, duration, "step time"],
       [step.p50_s, duration, "median step"],
       [step.p99_s, duration, "p99"],
       [rates?.samples_per_s, amount, "samples/s"],
       [rates?.tokens_per_s, amount, "tokens/s"],
+      [rates?.generated_tokens_per_s, amount, "generated tokens/s"],
       [rates?.padding_share || null, percent, "padding"],
       [rates?.flops_per_step, flops, "a step"],
       [rates?.flops_per_s, flops, "a second"],
@@ -126,8 +114,6 @@ function phasesSection(go) {
     const remarks = [
       stream.step_definition && `${stream.step_definition} `,
       isOnDevice && "These are the GPU's times. ",
-      wait &&
-        `Of the wait for data, the GPU spent ${duration(wait.lost_s)} in data, and up to ${duration(wait.covered_s)} was covered by queued work.`,
     ];
     return el(
       "div.stream",
@@ -146,7 +132,7 @@ function phasesSection(go) {
       timed.map((stream) => block(stream, view)),
     );
   }
-  note.textContent = "Choose a phase to see only its rows and frames below";
+  note.textContent = "The whole run, with its start-up and traced steps · choose a phase to filter what is below";
   return { root, show };
 }
 
@@ -157,14 +143,14 @@ function lifetimeSection() {
     root.hidden = !lifetime?.wall_s;
     if (root.hidden) return;
     const parts = Object.entries(LIFETIME_PARTS).map(([key, [name, colour]]) => {
-      const seconds = lifetime.parts[key];
-      return { name, colour, seconds, share: seconds / lifetime.wall_s };
+      const value = lifetime.parts[key];
+      return { name, colour, value, share: value / lifetime.wall_s };
     });
     const totals = figures([
       [lifetime.wall_s, duration, "in all"],
       [lifetime.goodput, percent, "goodput"],
     ]);
-    update(body, totals, shareBars(parts.filter((part) => part.seconds > 0)));
+    update(body, totals, shareBars(parts.filter((part) => part.value > 0)));
   }
   note.textContent = "From the first process's start to the last one's end";
   return { root, show };

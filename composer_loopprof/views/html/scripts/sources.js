@@ -2,6 +2,9 @@
 // A source tells `screen` of each new page and state.
 
 const POLL_EVERY_MS = 2000;
+const NO_RUN =
+  "The log folder holds no run yet. This page waits for one. Links to folders are not followed: " +
+  "if your runs are behind links, start TensorBoard on the folder that holds the runs themselves.";
 
 function unpack(blob) {
   return new Response(blob.stream().pipeThrough(new DecompressionStream("gzip"))).json();
@@ -14,13 +17,30 @@ function embeddedSource(screen) {
     for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
     return new Blob([bytes], { type: "application/gzip" });
   };
+  const ranks = picker("Rank", (rank) => address.go({ rank }));
+  let [shownPart, ownRank] = [null, null];
+
+  // The file has a page for its own rank, and one for each rank that a finding names.
+  async function followAddress() {
+    const other = `page-${address.chosen.rank}`;
+    const name = document.getElementById(other) ? other : "page";
+    if (name === shownPart) return;
+    shownPart = name;
+    const page = await unpack(part(name));
+    ownRank ??= (name === "page" ? page : await unpack(part("page"))).rank;
+    if (name !== shownPart) return;
+    const note = page.made && `As it was on ${moment(page.made)}, when this file was made.`;
+    const options = d3.sort([ownRank, ...page.other_ranks]).map((rank) => [String(rank), String(rank)]);
+    ranks.show(options, String(page.rank));
+    screen.showState(page.state && { ...page.state, note });
+    screen.showPage({ ...page, own_rank: ownRank });
+  }
+
   return {
-    tools: button("◐", () => theme.toggle(), { "aria-label": "Light or dark", title: "Light or dark" }),
-    async start() {
-      const page = await unpack(part("page"));
-      const note = page.made && `As it was on ${moment(page.made)}, when this file was made.`;
-      screen.showState(page.state && { ...page.state, note });
-      screen.showPage(page);
+    tools: [ranks.root, button("◐", () => theme.toggle(), { "aria-label": "Light or dark", title: "Light or dark" })],
+    start() {
+      address.listeners.push(followAddress);
+      followAddress();
     },
     drawing: (cycle) => unpack(part(`cycle-${cycle.id}`)),
     hasTrace: (cycle) => Boolean(document.getElementById(`trace-${cycle.id}`)),
@@ -61,7 +81,7 @@ function servedSource(screen) {
     heard = new Date();
     pickers.show({ folders, ...page?.choices });
     if (!folder && folders.length) return address.go({ folder: folders[0] }, "replaceState");
-    if (!folder) return showNothing("The log folder holds no run yet. This page waits for one.");
+    if (!folder) return showNothing(NO_RUN);
     if (!folders.includes(folder)) return showNothing(`The log folder has no run folder ${folder} now.`);
     screen.showState(state);
     if (!page) return;
@@ -112,6 +132,6 @@ function isInView() {
 }
 
 function emptyPage(folder, notice) {
-  const lists = { streams: [], findings: [], not_checked: [], cycles: [], other_runs: [] };
+  const lists = { streams: [], findings: [], not_checked: [], cycles: [], other_runs: [], limits: [], waits: [] };
   return { ...lists, folder, title: folder ?? "No run yet", notices: [notice] };
 }

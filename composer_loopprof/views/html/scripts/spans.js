@@ -7,6 +7,7 @@ const TALLEST_TIMELINE = 8000;
 const SPAN_KINDS = {
   cpu_op: "operator",
   gc: "garbage collection",
+  line: "a line: its time is an estimate, and its place is not its moment",
   gap: "between events",
   user_annotation: "annotation",
   gpu_annotation: "annotation: no work of the GPU's",
@@ -19,7 +20,7 @@ const GPU_LEGEND = [
 ];
 
 function spanChart(zoom, onSelect) {
-  let [timeline, lines, lineHeight, shownKey] = [null, [], SPAN_HEIGHT, null];
+  let [timeline, lines, lineHeight, shownKey, gap] = [null, [], SPAN_HEIGHT, null, null];
   const firstEndingAfter = d3.bisector(([start, length]) => start + length).left;
   const lineCount = () => Math.max(lines.length, FEWEST_LINES);
 
@@ -30,7 +31,7 @@ function spanChart(zoom, onSelect) {
 
   function draw(ctx, view) {
     const pitch = view.height / lineCount();
-    const colourOf = remembered((label) => spanColour(...timeline.labels[label].slice(1)));
+    const colourOf = remembered((label) => spanColour(...timeline.labels[label].slice(1, 3)));
     const inks = Object.fromEntries(["on-phase", "muted"].map((name) => [name, colour(name)]));
     lines.forEach((line, index) => {
       const band = { top: Math.round(index * pitch), height: Math.round(pitch) - 1, colourOf, inks };
@@ -38,6 +39,11 @@ function spanChart(zoom, onSelect) {
       if (line.title) ctx.fillText(line.title, 2, band.top + pitch / 2 + 1);
       else drawLine(ctx, view, line, band);
     });
+    if (!gap) return;
+    const [left, right] = [view.x(gap[0]), view.x(gap[0] + gap[1])];
+    Object.assign(ctx, { fillStyle: colour("traced-band"), strokeStyle: colour("accent") });
+    ctx.fillRect(left, 0, right - left, view.height);
+    ctx.strokeRect(left, -1, right - left, view.height + 2);
   }
 
   function drawLine(ctx, { x, width }, line, { top, height, colourOf, inks }) {
@@ -86,7 +92,7 @@ function spanChart(zoom, onSelect) {
   }
 
   function describeSpan([start, length, label]) {
-    const [name, kind, phase] = timeline.labels[label];
+    const [name, kind, phase, fullName] = timeline.labels[label];
     const rows = [
       ["takes", duration(length / 1e6)],
       ["starts at", duration(start / 1e6, 5)],
@@ -94,6 +100,7 @@ function spanChart(zoom, onSelect) {
     return {
       title: name,
       note: SPAN_KINDS[kind] ?? kind,
+      code: fullName,
       rows: phase ? [...rows, ["phase", phaseLabel(phase)]] : rows,
     };
   }
@@ -158,7 +165,7 @@ function spanChart(zoom, onSelect) {
   }
 
   function show(shown, key) {
-    timeline = shown;
+    [timeline, gap] = [shown, null];
     lines = timeline.tracks.flatMap((track) => [{ title: track.name }, ...track.rows]);
     lineHeight = Math.min(SPAN_HEIGHT, TALLEST_TIMELINE / lines.length);
     showLegend();
@@ -173,5 +180,15 @@ function spanChart(zoom, onSelect) {
       .find(([, , label]) => timeline.labels[label][0] === name);
     if (span) zoomTo(span);
   }
-  return { root, show, zoomToSpan };
+
+  // Marks one of the timeline's `gaps`, with as much again in view on either side.
+  function zoomToGap(kind) {
+    gap = timeline.gaps[kind];
+    if (!gap) return;
+    const [start, length, title] = gap;
+    viewer.scrollTop = 0;
+    zoom.set(start - length, start + 2 * length);
+    onSelect({ title, rows: [["for", duration(length / 1e6)]] });
+  }
+  return { root, show, zoomToSpan, zoomToGap };
 }

@@ -1,7 +1,7 @@
 // Whether the job is alive, where its ranks are, and the stacks of those that hang.
 
 function stateBanner() {
-  const root = el("div.state", { id: "state", hidden: "" });
+  const root = el("div.state", { id: "state", tabindex: -1, hidden: "" });
 
   function group({ sentence, stack }) {
     const frames =

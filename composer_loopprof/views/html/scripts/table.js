@@ -6,10 +6,15 @@
 const FIRST_ROWS = 10;
 const LONG_NAME = 40;
 
+// Only the columns that some row has.
+function filledColumns(rows, columns) {
+  return columns.filter((column) => rows.some((row) => column.value(row)));
+}
+
 function sortableTable(onChange = () => {}) {
   const root = el("div");
   const stateOf = remembered(() => ({ order: null, showsAll: false, flipped: new Set(), found: null }));
-  let [table, state] = [null, null];
+  let [table, state, shownKey] = [null, null, null];
 
   function change(action) {
     action();
@@ -29,6 +34,7 @@ function sortableTable(onChange = () => {}) {
 
   function sorted(rows) {
     const { column, isAscending } = sortedBy();
+    if (!column) return rows;
     const compare = column.isText ? (a, b) => a.localeCompare(b) : (a, b) => a - b;
     const isLast = (row) => row.is_rest || column.value(row) == null;
     const ranked = rows.filter((row) => !isLast(row));
@@ -73,7 +79,7 @@ function sortableTable(onChange = () => {}) {
     return el(
       column.isText ? "td.text" : "td",
       {},
-      value == null ? "–" : (column.cell?.(value, row) ?? value),
+      value == null || value === "" ? "–" : (column.cell?.(value, row) ?? value),
     );
   }
 
@@ -92,12 +98,13 @@ function sortableTable(onChange = () => {}) {
     ];
     const label = state.showsAll ? "Show fewer" : `Show all ${integer(rows.length)}`;
     const more = button(label, () => change(() => (state.showsAll = !state.showsAll)), { class: "more" });
-    const scroller = el("div.scroller", { "data-key": title }, el("table", { "aria-label": title }, parts));
+    const scroller = el("div.scroller", { "data-key": shownKey }, el("table", { "aria-label": title }, parts));
     update(root, scroller, !isTree && rows.length > FIRST_ROWS && more);
   }
 
   function show(shown, key) {
-    [table, state] = [shown, stateOf(`${key} ${shown.title}`)];
+    shownKey = `${key} ${shown.title}`;
+    [table, state] = [shown, stateOf(shownKey)];
     render();
   }
 

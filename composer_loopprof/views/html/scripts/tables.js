@@ -30,8 +30,9 @@ function shareBar(share, row) {
 // The tables that have rows in the chosen phase. A table that `spans` phases is not filtered by row.
 function tablesOf({ stream, phase }, openStep) {
   const [kernels, operators] = tracedTables(stream);
-  const code = [linesTable(stream), modulesTable(stream)];
-  return [kernels, ...code, operators, ratesTable(stream), ...timedTables(stream, openStep)]
+  const code = [linesTable(stream.hot_lines, stream.steps), modulesTable(stream, phase)];
+  const described = stream.tables.map((table) => sectionTable(table, openStep));
+  return [kernels, ...code, operators, ...timedTables(stream, openStep), ...described]
     .filter((table) => !phase || !table.spans || table.spans.includes(phase))
     .map((table) => {
       const key = (row) => row.key ?? joined(row.name, row.event, row.phase, row.process);
@@ -47,13 +48,13 @@ function tablesOf({ stream, phase }, openStep) {
 }
 
 function tracedTables(stream) {
-  const { name, phase, main, calls, time } = COLUMNS;
+  const { name, text, phase, main, calls, time } = COLUMNS;
   const mean = { ...time("Mean"), value: (row) => (row.is_rest ? null : row.self_s / row.count) };
-  const table = (title, noun, rows = [], note) => ({
+  const table = (title, first, last, rows = [], note) => ({
     title,
     rows,
     note: `${note}, added up over ${stream.traced_scope}`,
-    columns: [name(noun), main("Self time", "self_s"), phase, calls, mean],
+    columns: [first, main("Self time", "self_s"), phase, calls, mean, ...last],
     sumOf: (shown) => ({
       name: "All",
       is_rest: true,
@@ -61,14 +62,19 @@ function tracedTables(stream) {
       count: d3.sum(shown, (row) => row.count),
     }),
   });
+  const kernel = name("Operator and kernel", (row) => joined(row.operator, row.short_name ?? row.name));
   return [
-    table("Kernels", "Kernel", stream.kernels, "Time on the GPU"),
-    table("Operators", "Operator", stream.operators, "Time on the host, on all its threads"),
+    table("Kernels", kernel, [text("Mostly in", "module")], stream.kernels, "Time on the GPU"),
+    table("Operators", name("Operator"), [], stream.operators, "Time on the host, on all its threads"),
   ];
 }
 
-function linesTable(stream) {
-  const { name, phase, text, main } = COLUMNS;
+// The lines of one step have no `steps`.
+function linesTable(lines = [], steps = 0) {
+  const { name, phase, text } = COLUMNS;
+  const estimate = (title, value) => ({ title, value, cell: (time) => (time ? `≈ ${duration(time, 2)}` : "0 s") });
+  // A count of random samples is off by about its root.
+  const doubt = (count) => [integer(count), el("span.note", {}, ` ±${Math.round(100 / Math.sqrt(count))}%`)];
   const line = (row) => {
     const detail = () => [
       row.source && el("code", {}, row.source),
@@ -81,14 +87,16 @@ function linesTable(stream) {
       detail,
     };
   };
-  const place = name("Line", (row) => placeInCode({ ...row, file: row.file.split(/[\\/]/).pop() }));
+  const place = name("Line", (row) => placeInCode({ ...row, file: fileName(row.file) }));
   return {
     title: "Lines",
-    rows: (stream.hot_lines ?? []).map(line),
+    rows: lines.map(line),
     columns: [
       place,
-      main("Time", "seconds"),
-      COLUMNS.time("Waiting", "waiting_s"),
+      { ...estimate("Time", (row) => row.seconds), isDefault: true },
+      ...(steps ? [estimate("A step", (row) => row.seconds / steps)] : []),
+      { title: "Samples", value: (row) => row.samples, cell: doubt },
+      estimate("Waiting", (row) => row.waiting_s),
       phase,
       text("Process", "process"),
     ],
@@ -96,13 +104,17 @@ function linesTable(stream) {
   };
 }
 
-function modulesTable({ modules = [], gpu }) {
+// With a phase, the modules are ranked by their time in it.
+function modulesTable({ modules, gpu }, phase) {
   const { name, text, time, main } = COLUMNS;
-  const names = new Set((modules ?? []).map((row) => row.name));
+  const names = new Set(modules.map((row) => row.name));
   const above = (path) => path.slice(0, Math.max(0, path.lastIndexOf(".")));
   const parentOf = (path) => (path ? (names.has(above(path)) ? above(path) : parentOf(above(path))) : null);
-  const rows = (modules ?? []).map((row) => ({ ...row, both_s: row.forward_s + row.backward_s }));
-  const largest = d3.max(rows, (row) => row.both_s);
+  const timeOf = (row) => (phase ? row[`${phase}_s`] : row.forward_s + row.backward_s);
+  const rows = modules.map((row) => ({ ...row, total_s: timeOf(row) }));
+  const largest = d3.max(rows, (row) => row.total_s);
+  const work = { title: "Work", value: (row) => row.flops || null, cell: flops };
+  const inBoth = [time("Forward", "forward_s"), time("Backward", "backward_s"), work];
   return {
     title: "Modules",
     isTree: true,
@@ -111,29 +123,48 @@ function modulesTable({ modules = [], gpu }) {
       ...row,
       key: row.name,
       parent: parentOf(row.name),
-      startsOpen: row.both_s > largest / 3,
+      startsOpen: row.total_s > largest / 3,
     })),
     columns: [
       name("Module", (row) => row.name.slice(row.parent ? row.parent.length + 1 : 0) || "(the model)"),
-      main("Total", "both_s"),
-      COLUMNS.share((row) => row.both_s / largest),
-      time("Forward", "forward_s"),
-      time("Backward", "backward_s"),
-      { title: "Work", value: (row) => row.flops || null, cell: flops },
+      main(phase ? capitalized(phase) : "Total", "total_s"),
+      COLUMNS.share((row) => row.total_s / largest),
+      ...(phase ? [] : inBoth),
       text("Type", "type"),
     ],
-    note: `${gpu ? "GPU time" : "Time"} in one traced step, children included`,
+    note: `${gpu ? "GPU time" : "Time"} in ${phase ? `${phase} of ` : ""}one traced step, children included`,
   };
 }
 
-function ratesTable({ flop_count: count, traced_scope: scope }) {
-  const { name, text, main, calls } = COLUMNS;
-  const rate = { title: "Rate", value: (row) => row.flops_per_s, cell: (value) => `${flops(value)}/s` };
+// A table that a section of the report describes, or a finding's own: see analysis/tables.py and evidence.py.
+function sectionTable({ title, columns: [first, ...others], rows, rank_by: rankBy, note, total }, openStep) {
+  const { name, text, time, count, step } = COLUMNS;
+  const written = (cell) => (title, key) => ({ title, value: (row) => row[key], cell });
+  const byUnit = {
+    text,
+    count,
+    seconds: time,
+    share: written((share) => percent(share)),
+    step: (title, key) => step(title, key, openStep),
+    flops_per_s: written((rate) => `${flops(rate)}/s`),
+  };
+  const column = ({ title, key, unit }) => ({
+    ...byUnit[unit](capitalized(title), key),
+    isDefault: key === rankBy,
+  });
+  // A row's key must last through a live update, which may reorder the rows, and rows may share a name.
+  const seen = new Map();
+  const keyed = (row) => {
+    const name = row[first.key];
+    seen.set(name, (seen.get(name) ?? 0) + 1);
+    return { ...row, name, key: `${name} ${seen.get(name)}` };
+  };
   return {
-    title: "FLOP rates",
-    rows: (count?.rates ?? []).map((row) => ({ ...row, key: joined(row.name, row.shapes) })),
-    columns: [name("Operator"), main("Time", "seconds"), rate, calls, text("Inputs", "shapes")],
-    note: `The longest in ${scope}. Operators with no formula take ${percent(count?.uncounted_share)} of operator time`,
+    title,
+    note: note.replace(/\.$/, ""),
+    rows: rows.map(keyed),
+    total: total && keyed(total),
+    columns: [name(capitalized(first.title)), ...others.map(column)],
   };
 }
 
@@ -151,14 +182,14 @@ function timedTables(stream, openStep) {
   const timed = [...totals, calls, ...spread];
   // On a GPU, phases and callbacks come with its times, and the host's total is beside them.
   const host = stream.on_device ? [time("On host", "host_s")] : [];
-  const [paced, hostOnly] = stream.on_device ? ["GPU time", "Host time"] : ["Time", "Time"];
+  const [mainClock, hostOnly] = stream.on_device ? ["GPU time", "Host time"] : ["Time", "Time"];
   const everywhere = phasesOf(stream);
   return [
     {
       title: "Callbacks",
       rows: stream.callbacks ?? [],
       columns: [name("Callback"), text("Event", "event"), ...timed, ...host],
-      note: `${paced} of each call, in all steps`,
+      note: `${mainClock} of each call, in all steps`,
     },
     {
       title: "Markers",
@@ -171,7 +202,7 @@ function timedTables(stream, openStep) {
       title: "Phases",
       rows: Object.entries(stream.phases ?? {}).map(([name, row]) => ({ ...row, name, phase: name })),
       columns: [phase, ...totals, ...spread, ...host],
-      note: `${paced} in each step`,
+      note: `${mainClock} in each step`,
     },
     {
       title: "Other",
@@ -181,17 +212,6 @@ function timedTables(stream, openStep) {
       sumOf: (rows) => ({ name: "All of other", is_rest: true, total_s: d3.sum(rows, (row) => row.total_s) }),
       note: `${hostOnly} in no other phase`,
     },
-    {
-      title: "Compiles",
-      rows: (stream.compiles ?? []).map((row, index) => ({ ...row, key: `compile ${index}` })),
-      spans: everywhere,
-      columns: [
-        name("Reason", (row) => row.reason),
-        main("Time", "seconds"),
-        step("At step", "step", openStep),
-      ],
-      note: "Each time that torch.compile ran, in any phase",
-    },
   ];
 }
 
@@ -200,7 +220,7 @@ function tablesSection(go) {
   const tabs = segments("Table", choose);
   // Once the reader has used a table, one that a live update brings does not take its place.
   const table = sortableTable(() => (chosen = shownTitle));
-  let [view, chosen, shownTitle] = [null, null, null];
+  let [view, chosen, shownTitle, own] = [null, null, null, null];
   fill(tools, tabs.root);
   fill(body, table.root);
 
@@ -212,7 +232,9 @@ function tablesSection(go) {
   function show(news) {
     view = news;
     const { stream, phase } = view;
-    const tables = stream ? tablesOf(view, (key) => go.step(stream.name, stream.timelines[key])) : [];
+    const openStep = (key) => go.step(stream.name, stream.timelines[key]);
+    const tables = stream ? tablesOf(view, openStep) : [];
+    if (own?.key === view.key && !phase) tables.push(sectionTable(own.table, openStep));
     root.hidden = !tables.length;
     if (root.hidden) return;
     const isTelling = ({ title, spans, rows }) => {
@@ -232,30 +254,16 @@ function tablesSection(go) {
 
   function showRow(title, name) {
     choose(title);
-    table.showRow(name);
+    if (name === undefined) reveal(root);
+    else table.showRow(name);
   }
-  return { root, show, showRow };
-}
 
-function collectivesSection() {
-  const { root, note, body } = section("collectives", "Collectives");
-  const { name, count, time, main } = COLUMNS;
-  const columns = [
-    name("Collective"),
-    count("Calls", "count"),
-    time("Transfer", "transfer_s"),
-    main("Wait", "wait_s"),
-    count("Last rank", "last_rank"),
-  ];
-  const table = sortableTable();
-  note.textContent =
-    "In traced steps. Transfer is the shortest time on any rank; the rest is a wait for the last one";
-  fill(body, table.root);
-
-  function show({ page }) {
-    const rows = (page.collectives ?? []).map((row) => ({ ...row, key: row.name }));
-    root.hidden = !rows.length;
-    if (rows.length) table.show({ title: "Collectives", rows, columns }, page.identity);
+  // A finding's own table joins the others until the next finding's takes its place.
+  function showOwn(shown) {
+    own = { table: shown, key: view.key };
+    choose(shown.title);
+    reveal(root);
+    single(root.querySelector("tfoot tr"));
   }
-  return { root, show };
+  return { root, show, showRow, showOwn };
 }

@@ -8,12 +8,13 @@ function timelineSection(source, onFlame) {
   const selection = readout();
   const chart = spanChart(zoom, selection.show);
   const [list, message] = [el("nav", { "aria-label": "Cycles and slowest steps" }), el("p.empty")];
+  const lines = sortableTable();
   const download = button("Download trace", save);
   // `isChosen` is whether the reader opened or used it, and not the page.
   const stateOf = remembered(() => ({ opened: null, isChosen: false }));
   let [view, state, entries] = [null, null, []];
   fill(tools, download, zoom.controls);
-  fill(body, list, el("div.drawing", {}, message, chart.root, selection.root));
+  fill(body, list, el("div.drawing", {}, message, selection.root, chart.root, lines.root));
   for (const type of ["pointerdown", "keydown", "wheel"])
     root.addEventListener(type, () => (state.isChosen = true), { passive: true });
 
@@ -38,6 +39,7 @@ function timelineSection(source, onFlame) {
       time: duration(step.seconds),
       detail: joined(
         step.cause ?? `epoch ${step.epoch}`,
+        step.where && placeInCode({ ...step.where, file: fileName(step.where.file) }),
         step.start_up && "start-up",
         step.traced && "traced",
       ),
@@ -78,6 +80,14 @@ function timelineSection(source, onFlame) {
     note.textContent = joined(entry.title, entry.cycle?.file ?? entry.detail, leftOut, isTooLarge, hint);
     selection.show(null);
     if (timeline) chart.show(timeline, `${view.key} ${entry.key}`);
+    showLines(entry.step);
+  }
+
+  function showLines(step) {
+    if (!step?.lines?.length) return fill(lines.root);
+    const table = linesTable(step.lines);
+    table.columns[0] = { ...table.columns[0], title: `Lines in step ${integer(step.step)}` };
+    lines.show({ ...table, title: "Lines in this step" }, view.key);
   }
 
   // Tells whether the entry is still the open one once it has been read.
@@ -90,7 +100,7 @@ function timelineSection(source, onFlame) {
     const drawing = await source.drawing(cycle).catch((error) => ({ absence: error.message }));
     if (view.key !== key || state.opened !== entry) return false;
     present(entry, drawing);
-    if (drawing.flame) onFlame(key, entry.title, drawing.flame);
+    if (drawing.flame) onFlame(key, entry.title, drawing);
     return true;
   }
 
@@ -104,23 +114,30 @@ function timelineSection(source, onFlame) {
     const isNamesake = (entry) => entry.step?.step === step.step && entry.step.epoch === step.epoch;
     state.isChosen = true;
     root.hidden = false;
-    const opening = open(traced || (!step.is_between && entries.find(isNamesake)) || own);
+    const listed = (!step.is_between && entries.find(isNamesake)) || own;
+    const opening = open(traced || listed);
     reveal(root);
     if (!(await opening)) return;
     if (traced) chart.zoomToSpan(`step ${step.step}`);
+    showLines(listed.step);
     reveal(root);
   }
 
-  async function showRank(rank) {
+  // Opens the shown rank's newest cycle, at the longest gap of a kind.
+  async function showGap(kind) {
+    const entry = entries.find(({ cycle }) => cycle?.rank === view.page.rank && !cycle.absence);
     state.isChosen = true;
-    if (await open(cycleEntry(view.page.cycles.find(isCycleOf(view.stream.name, rank))))) reveal(root);
+    if (!entry || !(await open(entry))) return;
+    reveal(root);
+    if (!chart.root.hidden) chart.zoomToGap(kind);
   }
 
   function show(news) {
     const isSameStream = news.key === view?.key;
     [view, state] = [news, stateOf(news.key)];
+    const cycles = view.page.cycles.filter((cycle) => cycle.stream === view.stream?.name);
     entries = [
-      ...view.page.cycles.filter((cycle) => cycle.stream === view.stream?.name).map(cycleEntry),
+      ...d3.sort(cycles, (cycle) => cycle.rank !== view.page.rank).map(cycleEntry),
       ...(view.stream?.slowest_steps ?? []).map((step) => stepEntry(step, "Slowest steps")),
     ];
     root.hidden = !entries.length;
@@ -131,5 +148,5 @@ function timelineSection(source, onFlame) {
     if (isSameStream && wanted === state.opened) renderList();
     else open(wanted);
   }
-  return { root, show, showStep, showRank };
+  return { root, show, showStep, showGap };
 }

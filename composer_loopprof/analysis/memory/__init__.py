@@ -1,0 +1,1 @@
+"""The peak of a job's memory, and what would fit."""

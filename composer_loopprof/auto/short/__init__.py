@@ -1,0 +1,1 @@
+"""Inside a job that runs only for a few steps, under `loopprof run --steps` or `loopprof tune`."""

@@ -1,0 +1,1 @@
+"""What a rank that stands still says about itself. None of this runs while its loop moves."""
