@@ -66,7 +66,7 @@ def no_profiler(folder):
 
 def fit(job, make_profiler, *callbacks, before=line_up):
     """Trains for one epoch. `make_profiler` gets a scratch folder. Returns the seconds that `fit()` took."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         trainer = Trainer(
             **{**job, "callbacks": [*job["callbacks"], *callbacks]},
             optimizers=torch.optim.AdamW(job["model"].parameters()),

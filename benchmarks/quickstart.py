@@ -25,7 +25,7 @@ def fit(override):
     trainer = build_trainer(read_file(QUICKSTART, [override]))
     line_up()
     began = own_time()
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()):
         trainer.fit()
     seconds = own_time() - began
     trainer.close()

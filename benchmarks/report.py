@@ -1,20 +1,20 @@
-"""`loopprof report` on simulated runs of 100,000 and 1,000,000 steps with six callbacks."""
+"""`loopprof report` on simulated runs of 100,000 and 1,000,000 steps with six callbacks, in CPU seconds."""
 
+import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from .measure import interleaved, show
-from .released import ROOT
 from .simulated import write_run
 
-ROUNDS = 3
+ROOT = Path(__file__).parents[1]
+SIZES = (100_000, 1_000_000)
+MOST_GB, MOST_SLOWDOWN = 0.6, 1.3
+ROUNDS = 5
 # The peak that the kernel reports for a child includes its parent's, so the child reads its own.
 _CHILD = """
 import sys
@@ -26,7 +26,7 @@ sys.exit(status)
 
 
 class Command:
-    """`loopprof` in a process of its own. Calling it returns the seconds it took."""
+    """`loopprof` in a process of its own. Calling it returns the CPU seconds it took."""
 
     def __init__(self, *arguments, code=ROOT):
         self._code = code  # Python imports from its working directory first
@@ -34,26 +34,17 @@ class Command:
         self.peak_gb, self.output = 0.0, ""
 
     def __call__(self):
-        began, pipe = time.perf_counter(), subprocess.PIPE
-        with psutil.Popen(self._arguments, stdout=pipe, stderr=pipe, text=True, cwd=self._code) as process:
-            while (printed := self._printed(process)) is None:
-                self._note_memory(process)
-        seconds = time.perf_counter() - began
-        self.output, errors = printed
-        assert process.returncode == 0, errors
-        self.peak_gb = max(self.peak_gb, int(errors.split()[-1]) * 1024 / 1e9)
-        return seconds
+        before_s = _children_s()
+        done = subprocess.run(self._arguments, capture_output=True, text=True, cwd=self._code)
+        assert done.returncode == 0, done.stderr
+        self.output = done.stdout
+        self.peak_gb = max(self.peak_gb, int(done.stderr.split()[-1]) * 1024 / 1e9)
+        return _children_s() - before_s
 
-    @staticmethod
-    def _printed(process):
-        with suppress(subprocess.TimeoutExpired):
-            return process.communicate(timeout=0.5)
 
-    def _note_memory(self, process):
-        """Counts the processes that read a long record's parts, which the command's own peak leaves out."""
-        with suppress(psutil.Error):
-            together = sum(one.memory_info().rss for one in (process, *process.children()))
-            self.peak_gb = max(self.peak_gb, together / 1e9)
+def _children_s():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def scaling_rows(name, unit, commands, most_gb):
@@ -79,19 +70,27 @@ def plant_two_findings(times):
     times["Callback2"][:, 50::100] += 1
 
 
+def against(commit, run, scratch):
+    """Gives the row that sets today's time for a run against a commit's."""
+    archive = subprocess.check_output(["git", "archive", commit, "composer_loopprof"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+    places = {"then": scratch, "now": ROOT}
+    commands = {name: Command("report", run, "--format", "json", code=code) for name, code in places.items()}
+    ratio = interleaved(commands, ROUNDS).paired(lambda one: one["now"] / one["then"])
+    return f"its time against {commit}", f"{ratio:.2f|x}", f"{MOST_SLOWDOWN}x", ratio.at_most(MOST_SLOWDOWN)
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", metavar="COMMIT", help="also time that commit's code on the larger run")
+    commit = parser.parse_args().against
     with tempfile.TemporaryDirectory() as folder:
-        commands = {
-            steps: Command(
-                "report",
-                write_run(Path(folder, str(steps)), 1, steps, plant_two_findings),
-                "--format",
-                "json",
-            )
-            for steps in (100_000, 1_000_000)
-        }
-        rows = scaling_rows("report", "steps", commands, most_gb=1)
-    kinds = sorted(finding["kind"] for finding in json.loads(commands[1_000_000].output)["findings"])
+        runs = {steps: write_run(Path(folder, str(steps)), 1, steps, plant_two_findings) for steps in SIZES}
+        commands = {steps: Command("report", run, "--format", "json") for steps, run in runs.items()}
+        rows = scaling_rows("report", "steps", commands, MOST_GB)
+        if commit:
+            rows.append(against(commit, runs[max(SIZES)], folder))
+    kinds = sorted(finding["kind"] for finding in json.loads(commands[max(SIZES)].output)["findings"])
     show([*rows, ("its findings", ", ".join(kinds), "the two planted", kinds == ["input_bound", "stalls"])])
 
 

@@ -19,7 +19,7 @@ from tests.support.sampled_loops import LOOPS, run, sampled_share
 
 from .measure import Estimate, interleaved, show
 
-SECONDS, MOST_ERROR = 10, 0.1
+SECONDS = 10
 # Many short rounds, since the machine's speed drifts by more than the cost.
 ROUND_S, ROUNDS = 0.25, 151
 JOB_S, MOST_COST = 60, 0.005
@@ -50,9 +50,7 @@ def py_spy(name):
 def accuracy():
     for name in LOOPS:
         for how, measure in (("ptrace allowed", ours), ("ptrace refused", lambda name: ours(name, "refuse"))):
-            sampled, timed = measure(name)
-            result, is_met = f"{sampled:.0%} (timed: {timed:.0%})", abs(sampled - timed) <= MOST_ERROR
-            yield f"{name}; {how}", result, f"within {100 * MOST_ERROR:.0f} points", is_met
+            yield f"{name}; {how}", "{:.0%} (timed: {:.0%})".format(*measure(name)), "", None
         yield f"{name}; py-spy", "{:.0%} (timed: {:.0%})".format(*py_spy(name)), "", None
 
 

@@ -57,6 +57,7 @@ def write_run(
     ranks_per_node=8,
     loader=None,
     cores=64,
+    gpu=None,
     seed=0,
 ):
     """Writes one record for each rank, with a frame for each second, and returns the folder.
@@ -86,7 +87,7 @@ def write_run(
     machine = {
         "cpu": "simulated",
         "cores": cores,
-        "gpu": None,
+        "gpu": gpu,
         "local_world_size": min(ranks, ranks_per_node),
     }
     for rank in range(ranks):

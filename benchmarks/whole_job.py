@@ -19,9 +19,9 @@ from composer import Callback
 
 from composer_loopprof import Profiler, auto_schedule
 
-from .hosts import start_traceml, traceml_aggregator
 from .jobs import fit, no_profiler, step_seconds, transformer_job
 from .measure import Estimate, show
+from .plain_loop import start_traceml, traceml_aggregator
 from .turns import ratio
 
 SECONDS = 30

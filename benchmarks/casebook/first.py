@@ -19,7 +19,8 @@ from torchmetrics.classification import MulticlassAUROC
 
 from . import parts
 from .case import Book
-from .parts import CLASSES, Classifier, convnet, fit_plain, images, mlp
+from .models import CLASSES, convnet, images, mlp
+from .parts import Classifier, fit_plain
 
 FIRST = Book()
 

@@ -11,7 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 from torchmetrics.classification import MulticlassAccuracy
 
 from . import parts
-from .parts import CLASSES, Classifier, convnet, fit_plain, images, mlp
+from .models import CLASSES, convnet, images, mlp
+from .parts import Classifier, fit_plain
 
 HEALTHY = []
 

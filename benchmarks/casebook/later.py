@@ -14,7 +14,8 @@ from torch.nn.functional import cross_entropy
 
 from . import parts
 from .case import Book
-from .parts import CLASSES, Classifier, convnet, fit_plain, images, mlp
+from .models import CLASSES, convnet, images, mlp
+from .parts import Classifier, fit_plain
 
 LATER = Book()
 

@@ -1,63 +1,24 @@
-"""The healthy parts of the jobs: small models, data, and a training loop for each host."""
+"""The healthy parts of the jobs: a model of text, and a training loop for each host."""
 
 import ignite.engine
 import lightning
-import numpy as np
 import torch
 import transformers
 from composer import Trainer
 from composer.models import ComposerClassifier
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Dataset
 
-BATCH, CLASSES, VOCABULARY = 32, 10, 500
+from .models import CLASSES, images
 
-
-def convnet(*after_stem, width=16):
-    return nn.Sequential(
-        nn.Conv2d(3, width, 3, stride=2, padding=1),
-        nn.ReLU(),
-        *after_stem,
-        nn.Conv2d(width, 2 * width, 3, padding=1),
-        nn.BatchNorm2d(2 * width),
-        nn.ReLU(),
-        nn.AvgPool2d(4),
-        nn.Flatten(),
-        nn.Linear(32 * width, CLASSES),
-    )
-
-
-def mlp(width=256, depth=3):
-    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, width), *layers, nn.Linear(width, CLASSES))
+VOCABULARY = 500
 
 
 def bert():
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=VOCABULARY, num_labels=CLASSES, **sizes)
     return transformers.BertForSequenceClassification(config)
-
-
-class Images(Dataset):
-    """Enough images for so many steps. `load(image, index)` stands for the dataset's own work."""
-
-    def __init__(self, steps, load=None):
-        self.images = np.random.default_rng(0).random((256, 3, 32, 32), np.float32)
-        self.length, self.load = steps * BATCH, load
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        image = self.images[index % len(self.images)]
-        return self.load(image, index) if self.load else (image, index % CLASSES)
-
-
-def images(steps, load=None, **options):
-    return DataLoader(Images(steps, load), BATCH, **options)
 
 
 def tokens(steps):

@@ -42,7 +42,7 @@ def profiled(job, *arguments):
     with TemporaryDirectory() as folder:
         _finish(_start(folder, lambda: job(Profiler(folder="run"), *arguments)), folder)
         analysis = analyse(f"{folder}/run", None, None)
-    steps = {one.name: one.steady_s / one.step_count for one in analysis.streams if one.step_count}
+    steps = {one.name: one.step_s for one in analysis.streams if one.step_count}
     return Outcome(analysis.report["findings"], steps, sum(one.wall_s for one in analysis.streams))
 
 

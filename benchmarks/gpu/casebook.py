@@ -1,6 +1,6 @@
 """Whether the first finding names a mistake on a GPU and predicts the fixed step, and healthy jobs get none.
 
-python -m benchmarks.gpu.casebook [NAME ...], where a name is a job's, or `gpu` or `healthy`.
+python -m benchmarks.gpu.casebook [NAME ...], where a name is a job's, or `gpu`, `busy` or `healthy`.
 """
 
 import os
@@ -10,6 +10,7 @@ from importlib.util import find_spec
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 from ..casebook.scoring import main
+from .busy_cases import BUSY_CASES
 from .cases import CASES, HEALTHY, NEEDS
 
 
@@ -18,4 +19,4 @@ def can_run(job):
 
 
 cases = [case for case in CASES if can_run(case.job)]
-main(__doc__, {"gpu": cases}, list(filter(can_run, HEALTHY)), rounds=1, no_py_spy=True)
+main(__doc__, {"gpu": cases, "busy": BUSY_CASES}, list(filter(can_run, HEALTHY)), rounds=1, no_py_spy=True)

@@ -31,12 +31,14 @@ class Job:
     reads_a_value: bool = False  # between the two kinds of layer
     pageable_bytes: int = 0
     bad_token_at: int | None = None
+    pins_batches: bool = True
     evaluation_workers: int = 0
 
 
 COMPUTE_BOUND = Job()
 LAUNCH_BOUND = Job(large_layers=0, small_layers=100)
-STRAY_SYNC = Job(small_layers=100, reads_a_value=True)
+# The GPU must have more work than even a slow host, or the launches cost more than the wait does.
+STRAY_SYNC = Job(large_layers=16, small_layers=100, reads_a_value=True)
 PAGEABLE_COPIES = Job(pageable_bytes=2**28)
 
 
@@ -86,7 +88,9 @@ def plain(job, card, profiler, on_step=lambda number: None):
     """Trains in a loop that never waits for the GPU of its own accord. `profiler` may be None."""
     model, optimizer = _set_up(job, card)
     data = Tokens(job, card)
-    batches = [data[index]["labels"].pin_memory() for index in range(card.steps)]
+    batches = [data[index]["labels"] for index in range(card.steps)]
+    if job.pins_batches:
+        batches = [batch.pin_memory() for batch in batches]
     pageable = torch.empty(job.pageable_bytes, dtype=torch.uint8)
     with profiler.attach(model, optimizer=optimizer) if profiler else nullcontext():
         with profiler or nullcontext():

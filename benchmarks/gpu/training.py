@@ -22,10 +22,11 @@ def resnet():
         return torchvision.models.resnet50().to(memory_format=torch.channels_last)
 
 
-def gpt2():
+def gpt2(**changes):
+    """Gives GPT-2 with torch's own GELU. Its default is written out in eight operators."""
+    settings = {"vocab_size": VOCABULARY, "activation_function": "gelu_pytorch_tanh", "use_cache": False}
     with CUDA:
-        config = transformers.GPT2Config(vocab_size=VOCABULARY, use_cache=False)
-        return transformers.GPT2LMHeadModel(config)
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings | changes))
 
 
 def adamw(model):
@@ -38,8 +39,8 @@ def image_batches(steps=STEPS, size=IMAGES):
     return [(images.pin_memory(), torch.randint(CLASSES, (size,)).pin_memory())] * steps
 
 
-def token_batches(steps=STEPS):
-    return [torch.randint(VOCABULARY, (SEQUENCES, LENGTH)).pin_memory()] * steps
+def token_batches(steps=STEPS, sequences=SEQUENCES, length=LENGTH):
+    return [torch.randint(VOCABULARY, (sequences, length)).pin_memory()] * steps
 
 
 def photo(side):
@@ -75,9 +76,11 @@ def text_loss(model, batch):
     return model(tokens, labels=tokens).loss
 
 
-def fit_plain(profiler, model, batches, loss_of, before_update=None, after_step=None, is_mixed=True):
+def fit_plain(
+    profiler, model, batches, loss_of, before_update=None, after_step=None, is_mixed=True, optimizer=None
+):
     """Trains in a loop that never waits for the GPU of its own accord. `profiler` may be None."""
-    optimizer = adamw(model)
+    optimizer = optimizer or adamw(model)
     with (
         profiler.attach(model, optimizer=optimizer) if profiler else nullcontext(),
         profiler or nullcontext(),

@@ -1,6 +1,7 @@
 """What must hold of a profiled job, against its twin and in its run folder."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from .plan import CYCLES, EPOCHS, STEPS, STORAGE_FAULTS, Fault, Plan
 
 _LOST_BY_THE_JOB = "soak: the job lost its signal"
 _DELAYS_S = (0, 0.1, 0.3, 0.9)
+# Transformers prints its own speed.
+_TIMING = re.compile(r"(_runtime|_per_second)': '?[\d.e+-]+")
 # Words of the warnings that own up to a missing trace.
 _LOST_TRACE = ("cannot write to", "cannot finish a trace")
 
@@ -24,9 +27,9 @@ class Judge:
 
     def play(self, plan):
         """Gives the round's problems, which should be none, and the job's output."""
-        weights = self._twin(plan.job, None).weights
+        twin = self._twin(plan.job, None)
         statuses = self._twin(plan.job, plan.signal).statuses
-        job, problems = self._run(plan, lambda job: [*harm(job, weights, statuses), *dishonesty(job)])
+        job, problems = self._run(plan, lambda job: [*harm(job, twin, statuses), *dishonesty(job)])
         return problems, job.output
 
     def _twin(self, name, signal_name):
@@ -48,15 +51,19 @@ class Judge:
                 self.replays.append(lost[0])
 
 
-def harm(job, twin_weights, twin_statuses):
+def harm(job, twin, twin_statuses):
     """Yields each way in which the job differs from its twin."""
     if job.has_hung:
         yield "it hung"
     if job.statuses != twin_statuses:
         yield f"its exit status is {job.statuses}, and the twin's {twin_statuses}"
-    for rank, (ours, theirs) in enumerate(zip(job.weights, twin_weights, strict=True)):
+    for rank, (ours, theirs) in enumerate(zip(job.weights, twin.weights, strict=True)):
         if ours != (theirs[: len(ours)] if job.plan.signal else theirs):
             yield f"rank {rank}'s weights are not the twin's"
+    for rank, printed in enumerate(zip(job.stdouts, twin.stdouts, strict=True)):
+        ours, theirs = (_TIMING.sub("", text) for text in printed)
+        if ours != (theirs[: len(ours)] if job.plan.signal else theirs):
+            yield f"rank {rank}'s stdout is not the twin's: {ours[-200:]!r}"
     for line in job.output.splitlines():
         if line.startswith("loopprof: ") and " failed (" in line:
             yield f"the profiler swallowed a fault of its own: {line}"
@@ -78,6 +85,16 @@ def dishonesty(job):
             continue
         yield from _missing_steps(job, report, steps_done, may_lose_steps)
         yield from _missing_traces(job, report, rank)
+        yield from _false_hangs(job, report)
+
+
+def _false_hangs(job, report):
+    """No job here hangs. But a signal may end one rank first, and the other then fails in a collective."""
+    for finding in report["findings"]:
+        if finding["kind"] == "hang" and not (finding["subject"] == "died" and job.plan.signal):
+            yield f"the report finds a hang: {finding['evidence']}"
+    if "has been stuck" in job.output:
+        yield "its log says that it is stuck"
 
 
 def _has_record(job, rank):
@@ -111,7 +128,7 @@ def _remarks(report):
 
 
 def keeps_its_traces(job):
-    """Tells whether a job with the default schedule left a finished trace of each epoch, and no warning."""
+    """Tells whether a job with `cyclic_schedule()` left a finished trace of each epoch, and no warning."""
     on_disk = list(job.place.run_folder.rglob("*.pt.trace.json"))  # first, since `load` finishes leftovers
     report = load(job.place.run_folder).to_dict()
     return job.statuses == [0] and len(on_disk) == len(report["traces"]) == EPOCHS and not _remarks(report)

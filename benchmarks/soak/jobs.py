@@ -93,7 +93,7 @@ def transformers(profiler, step_ended, workers=2):
 
 
 def stock_transformers(profiler, step_ended):
-    """Its workers are forked just when the default schedule starts the helper process."""
+    """Its workers are forked just when `cyclic_schedule()` starts the helper process."""
     transformers(profiler, step_ended, workers=4)
 
 

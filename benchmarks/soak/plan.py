@@ -67,8 +67,11 @@ class Place:
 
     @property
     def output(self):
-        """A named pipe, which takes the job's output whatever happens to its storage."""
+        """A named pipe, which takes the job's stderr whatever happens to its storage."""
         return self.root / "output"
+
+    def stdout(self, rank):
+        return self.root / f"stdout{rank}"
 
     def flag(self, kind):
         """The file that exists while a fault of this kind lasts."""

@@ -33,7 +33,7 @@ def run(plan, place, rank):
     _set_up(plan, place, rank)
     profiler = None
     if plan.is_profiled:
-        schedule = None if plan.job == "stock transformers" else cyclic_schedule(**SCHEDULE)
+        schedule = cyclic_schedule() if plan.job == "stock transformers" else cyclic_schedule(**SCHEDULE)
         profiler = Profiler(schedule, folder=place.run_folder)
     try:
         jobs.BY_NAME[plan.job](profiler, _Progress(plan, rank, profiler))
@@ -46,9 +46,8 @@ def run(plan, place, rank):
 
 def _set_up(plan, place, rank):
     os.chdir(place.root)
-    output = os.open(place.output, os.O_WRONLY)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(output, stream.fileno())
+    os.dup2(os.open(place.output, os.O_WRONLY), sys.stderr.fileno())
+    os.dup2(os.open(place.stdout(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND), sys.stdout.fileno())
     if plan.ranks > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
         os.environ.update(WORLD_SIZE=str(plan.ranks), LOCAL_WORLD_SIZE=str(plan.ranks))
@@ -93,7 +92,7 @@ def _faulty_storage(place):
 
 
 class _Progress:
-    """Is called before the first step and after each one. It prints the weights' checksum, and forks."""
+    """Is called before the first step and after each one. It prints its progress, and forks."""
 
     def __init__(self, plan, rank, profiler):
         self._plan, self._rank, self._profiler = plan, rank, profiler
@@ -102,6 +101,7 @@ class _Progress:
     def __call__(self, model):
         weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
         _say(f"soak: rank {self._rank} step {self._step} weights {zlib.crc32(weights.numpy().tobytes())}")
+        print(f"step,{self._step}", flush=True)
         if any(f.kind == "forks" and f.step <= self._step < f.step + 4 for f in self._plan.faults):
             self._fork()
         self._step += 1
@@ -119,4 +119,4 @@ class _Progress:
 
 
 def _say(line):
-    os.write(sys.stdout.fileno(), f"\n{line}\n".encode())
+    os.write(sys.stderr.fileno(), f"\n{line}\n".encode())

@@ -27,7 +27,8 @@ class Job:
         self.pids, self.statuses = [], []
         # For each rank, the checksum before the first step and after each one.
         self.weights = [[] for _ in range(plan.ranks)]
-        self.output = ""
+        self.output = ""  # on stderr
+        self.stdouts = []
         self.has_hung = False
         self.ended = threading.Event()
         self._moved = threading.Condition()
@@ -88,6 +89,7 @@ class Runner:
                 stack.enter_context(small_disk(place.disk))
             job = Job(plan, place)
             self._run(job)
+            job.stdouts = [place.stdout(rank).read_text() for rank in range(plan.ranks)]
             yield job
 
     def _run(self, job):
