@@ -1,4 +1,4 @@
-"""Runs a guide's commands in an empty folder, and puts their output into it. The default is slow-input.md."""
+"""Runs a guide's commands in an empty folder, and puts their output into it. The default is slow-line.md."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 from textwrap import dedent
 
 EXAMPLES = Path(__file__).resolve().parent
-GUIDE = EXAMPLES.parent / "docs" / (sys.argv[1] if sys.argv[1:] else "slow-input.md")
+GUIDE = EXAMPLES.parent / "docs" / (sys.argv[1] if sys.argv[1:] else "slow-line.md")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The job of docs/slow-input.md: a small image classifier whose loader decodes and shrinks large JPEGs."""
+"""A job of docs/slow-line.md: a small image classifier whose loader decodes and shrinks large JPEGs."""
 
 import argparse
 import io
