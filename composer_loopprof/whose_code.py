@@ -54,12 +54,17 @@ def package_of(file: str, module: str) -> str:
 
 
 def loaded_files() -> Iterator[tuple[str, str]]:
-    """Yields the source file of each loaded module, and its `package_of`."""
+    """Yields each loaded source file of the user's and one of each library, with its `package_of`."""
+    libraries = set()  # they have thousands of modules
     for name, module in sys.modules.copy().items():
+        if (top := name.partition(".")[0]) in libraries or not issubclass(type(module), ModuleType):
+            continue
         # Past the module's own look-up, in which a lazy one would import itself.
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        if isinstance(file := names.get("__file__"), str) and file.endswith(".py"):
-            yield file, package_of(file, name)
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+        if isinstance(file, str) and file.endswith(".py"):
+            if (package := package_of(file, name)) == top:
+                libraries.add(top)
+            yield file, package
 
 
 def loaded_libraries() -> list[str]:

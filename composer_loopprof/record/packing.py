@@ -1,13 +1,14 @@
 """Packs a row into bytes as soon as it ends, so that rows which wait for slow storage take little memory."""
 
+import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from ..store.schema import CALL, ROW
+from ..phases import PHASES
 from .timeline import Row
 
+# The schema's ROW and CALL. NumPy takes several times as long to pack a single entry.
+_ROW, _CALL = struct.Struct(f"<HBIIiqd{len(PHASES)}f"), struct.Struct("<HIf")
 # A label with more calls in one step keeps its extremes and this many groups of the rest.
 CALL_GROUPS = 8
 _SMALL_ROW = 64
@@ -15,17 +16,20 @@ _SMALL_ROW = 64
 
 def pack_row(row: Row, origin: int) -> tuple[bytes, bytes]:
     """Gives the row's entry in the record and those of its calls. Its start is in seconds from `origin`."""
-    calls = [(label, count, time / 1e9) for label, count, time in _calls(row)]
+    calls = [_CALL.pack(label, count, time / 1e9) for label, count, time in _calls(row)]
     start, phases = (row.start - origin) / 1e9, [time / 1e9 for time in row.phases]
-    entry = (row.stream, row.flags, len(row.spans), len(calls), row.epoch, row.step, start, phases)
-    return np.array(entry, ROW).tobytes(), np.array(calls, CALL).tobytes()
+    entry = _ROW.pack(row.stream, row.flags, len(row.spans), len(calls), row.epoch, row.step, start, *phases)
+    return entry, b"".join(calls)
 
 
-def _calls(row: Row) -> Iterator[tuple[int, int, int]]:
-    """Yields a label, a number of its calls, and their nanoseconds."""
-    if len(row.spans) <= _SMALL_ROW:
-        yield from ((span.label.id, 1, span.own) for span in row.spans if span.label.has_row)
-        return
+def _calls(row: Row) -> Iterable[tuple[int, int, int]]:
+    """Gives each label with a number of its calls, and their nanoseconds."""
+    if len(row.spans) > _SMALL_ROW:
+        return _grouped_calls(row)
+    return [(span.label.id, 1, span.own) for span in row.spans if span.label.has_row]
+
+
+def _grouped_calls(row: Row) -> Iterator[tuple[int, int, int]]:
     by_label = defaultdict(list)
     for span in row.spans:
         if span.label.has_row:

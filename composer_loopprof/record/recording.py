@@ -62,7 +62,7 @@ class Recording:
         self.step_definitions: dict[str, str] = {}
         self.longest_traced_pass: int | None = None
         self.passes: list[Pass] = []
-        # Are called before a pass opens or closes, while the stream that has just run is still current.
+        # Are called before the stream changes, while the one that has just run is still current.
         self.pass_watchers: list[Callable[[], None]] = []
         self._told_at = 0
         # The samples in the latest batch, and the most that one had in a finished step of the main stream.
@@ -103,7 +103,7 @@ class Recording:
         is_main: bool | None = None,
     ) -> Pass:
         """Opens a pass inside the current one. The main stream, which is traced by default, is the first."""
-        self._tell_of_pass(name)
+        self._tell_of_pass(name, outer=self.current)
         self.batch = 0
         self.tracer.pass_opens(name, len(self.passes))
         if name == "train" and self._outermost.name == GENERATE:  # that only came before training
@@ -122,8 +122,9 @@ class Recording:
         pass_.is_main, pass_.has_workers = is_main, bool(loader.get("num_workers"))
         return pass_
 
-    def _tell_of_pass(self, name: str) -> None:
-        if name == ROLLOUT and self.timeline.since - self._told_at < _LEAST_ROLLOUTS_NS:
+    def _tell_of_pass(self, name: str, outer: Pass | None) -> None:
+        is_too_soon = name == ROLLOUT and self.timeline.since - self._told_at < _LEAST_ROLLOUTS_NS
+        if is_too_soon or (outer and outer.name == name):
             return
         self._told_at = self.timeline.since
         for watcher in self.pass_watchers:
@@ -255,7 +256,7 @@ class Recording:
             self.close_pass(self.current, is_complete=is_complete)
         self.end_step(pass_, is_complete=is_complete)
         self.end_batches(pass_)
-        self._tell_of_pass(pass_.name)
+        self._tell_of_pass(pass_.name, outer=self.passes[-2] if pass_ is not self._outermost else None)
         self.passes.pop()
         if self.passes:
             self.current = self.passes[-1]

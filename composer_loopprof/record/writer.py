@@ -194,7 +194,9 @@ class RecordWriter:
         for prepare in self.before_write:
             prepare()
         fields: dict[str, Any] = {
-            name: pack(np.array(_drain(entries), TABLES[name])) for name, entries in self._tables.items()
+            name: pack(np.array(_drain(entries), TABLES[name]))
+            for name, entries in self._tables.items()
+            if entries
         }
         expected = _drain(self._newly_expected)
         events, rows = _drain(self._events), _drain(self._rows)  # in this order: no end before its rows

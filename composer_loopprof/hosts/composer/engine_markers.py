@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -109,8 +108,11 @@ class EngineMarkers:
                 engine._debug_log(event, f"Running callback {type(callback).__name__}")
             hooks, key = self._hooks[name], id(callback)
             timer = hooks[key] if key in hooks else self._add("callback", callback, name)
-            with timer or nullcontext():
+            if timer is None:
                 callback.run_event(event, engine.state, engine.logger)
+            else:
+                with timer:
+                    callback.run_event(event, engine.state, engine.logger)
 
     def _add(self, kind: str, instance: Any, event: str) -> Marker | None:
         name, timer = self.name_of(instance), None

@@ -22,8 +22,9 @@ from ..timeline import Row
 from .base import Collector, CollectorContext
 from .memory import START_UP_STEPS
 
-# A step's end is read once so much time has passed, or an eighth more steps, or while memory rises.
-_INTERVAL_NS = 200_000_000
+# A step's end is read while memory rises, after an eighth more steps, or after a pause. The pause is a
+# twentieth of the run so far, within these limits.
+_SHORTEST_PAUSE_NS, _LONGEST_PAUSE_NS = 200_000_000, 10**9
 _LEAST_CHANGE = 0.01
 # After so many new highs, which add so much, a search begins. It lasts until the next two, or gives up.
 _HIGHS_BEFORE_SEARCH, _LEAST_GROWTH_BYTES = 3, 50 * 10**6
@@ -111,8 +112,9 @@ class Holders(Collector):
         steps = self._steps[row.stream] = self._steps[row.stream] + 1
         self._was_traced = self._was_traced or bool(row.flags & TRACED)
         is_due = steps >= self._due[row.stream]
-        if is_due or self._search or clock.now() >= self._due_at:
-            self._due_at = clock.now() + _INTERVAL_NS
+        if (now := clock.now()) >= self._due_at or is_due or self._search:
+            age_ns = now - self.context.writer.origin
+            self._due_at = now + min(max(_SHORTEST_PAUSE_NS, age_ns // 20), _LONGEST_PAUSE_NS)
             if is_due:
                 self._due[row.stream] = steps + 1 + steps // 8
             with self.context.faults.guard(f"the {self.name}"):
