@@ -10,9 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from composer_loopprof.auto.short.files import FileGuard
 
 from ..support.short_runs import contents, in_a_short_run
 
@@ -198,3 +202,78 @@ def test_nothing_is_written_to_s3():
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
+
+
+def test_an_hdf5_checkpoint_changes_only_in_the_view():
+    with h5py.File("old.h5", "w") as file:
+        file["step"] = 1
+    before = contents()
+
+    def job():
+        for name, mode in (("old.h5", "a"), ("old.h5", "r+"), ("old.h5", "w"), ("new.h5", "x")):
+            with h5py.File(name, mode) as file:
+                assert ("step" in file) == (mode in ("a", "r+"))
+                file[mode] = 2
+            with h5py.File(Path(name)) as file:
+                assert file[mode][()] == 2
+        with pytest.raises(FileExistsError):
+            h5py.File("old.h5", "w-")
+
+    in_a_short_run(job)
+    assert contents() == before
+
+
+def test_nothing_is_pushed_to_the_hub():
+    hub = pytest.importorskip("huggingface_hub")
+    Path("model.bin").write_bytes(b"new")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def job():
+            socket.setdefaulttimeout(1)
+            api = hub.HfApi(f"http://127.0.0.1:{server.getsockname()[1]}", token="made-up")
+            hub.hf_api.api.endpoint = api.endpoint
+            for client in (api, hub.hf_api):
+                assert client.upload_folder(repo_id="me/model", folder_path=".", run_as_future=True).done()
+                client.upload_file(repo_id="me/model", path_or_fileobj="model.bin", path_in_repo="model.bin")
+                client.delete_file("model.bin", "me/model")
+
+        in_a_short_run(job)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+class Bucket(LocalFileSystem):
+    """Google's storage, in local files that the view does not cover."""
+
+    protocol = ("gs", "gcs")
+
+
+def test_a_bucket_is_read_and_not_changed(monkeypatch):
+    monkeypatch.setattr(FileGuard, "install", lambda guard: None)
+    Path("latest.pt").write_bytes(b"old")
+    before = contents()
+
+    def job():
+        bucket = Bucket()
+        with bucket.transaction, bucket.open("latest.pt", "wb") as file:  # as Lightning saves
+            torch.save(torch.ones(2), file)
+        bucket.write_text("notes.txt", "new")
+        bucket.upload(__file__, "latest.pt")
+        bucket.move("latest.pt", "older.pt")
+        bucket.delete("latest.pt")
+        assert bucket.cat_file("latest.pt") == b"old"
+
+    in_a_short_run(job)
+    assert contents() == before
+
+
+def test_composer_uploads_to_none_of_its_object_stores():
+    stores = pytest.importorskip("composer.utils.object_store")
+
+    def job():
+        for kind in set(stores.ObjectStore.__subclasses__()) - {stores.S3ObjectStore}:
+            if kind.__module__.startswith("composer."):
+                assert object.__new__(kind).upload_object("latest.pt", __file__) is None  # it has no client
+
+    in_a_short_run(job)

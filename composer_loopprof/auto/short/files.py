@@ -117,6 +117,7 @@ class FileGuard:
         for targets, writes in ((_NATIVE_WRITERS, True), (_NATIVE_READERS, False)):
             for target, place in targets.items():
                 wrap_on_import(target, partial(self._call, partial(self._native, *place, writes)))
+        wrap_on_import("h5py:File.__init__", partial(self._call, self._open_hdf5))
         wrap_on_import("torch:distributed.FileStore.__init__", self._note_rendezvous)
         sys.addaudithook(self._refuse_changes)
 
@@ -226,6 +227,15 @@ class FileGuard:
         elif name in kwargs:
             kwargs[name] = real(kwargs[name])
         return function(*args, **kwargs)
+
+    def _open_hdf5(
+        self, construct: Any, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> None:
+        if mode == "r":
+            name = self._for_reading(name)
+        else:
+            name = self._for_writing(name, keeps_content=mode != "w", creates=mode != "r+")
+        construct(file, name, mode, *args, **kwargs)
 
     def _place_temporary_file(self, sanitize: Any, *args: Any) -> Any:
         """Moves temporary files into the scratch folder, as the run ends without removing them."""

@@ -1,4 +1,4 @@
-"""Keeps a short run from reaching trackers, S3 and clusters, and from having a shell change files."""
+"""Keeps a short run from reaching trackers and clusters, and from having a shell change files."""
 
 import os
 import re
@@ -17,8 +17,6 @@ _TRACKERS_OFF = {
     "MLFLOW_ALLOW_FILE_STORE": "true",
 }
 _CHANGES_FILES = re.compile(r"(^|[;&|(\n]|-c |-exec |xargs )\s*(\S*/)?(rm|rmdir|mv|cp|ln|rsync)\s")
-_S3_READS = ("Get", "Head", "List", "Select", "CreateSession")
-_S3_REPLY = {"ETag": "", "UploadId": "", "ResponseMetadata": {"HTTPStatusCode": 200}}
 
 
 def silence_trackers(plan: Plan) -> None:
@@ -31,24 +29,6 @@ def silence_trackers(plan: Plan) -> None:
     wrap_on_import("neptune:Run.__init__", forcing(mode="debug"))
     wrap_on_import("mlflow:set_tracking_uri", forcing(uri=store))
     wrap_on_import("mlflow:MlflowClient.__init__", forcing(tracking_uri=store))
-
-
-def drop_writes_to_s3() -> None:
-    """boto3 and s3fs, and so the trainers' uploads, all come through these two."""
-
-    def is_write(client: Any, operation: str) -> bool:
-        return client.meta.service_model.service_name == "s3" and not operation.startswith(_S3_READS)
-
-    def call(original: Any, client: Any, operation: str, arguments: Any) -> Any:
-        return dict(_S3_REPLY) if is_write(client, operation) else original(client, operation, arguments)
-
-    async def call_async(original: Any, client: Any, operation: str, arguments: Any) -> Any:
-        return (
-            dict(_S3_REPLY) if is_write(client, operation) else await original(client, operation, arguments)
-        )
-
-    wrap_on_import("botocore.client:BaseClient._make_api_call", call)
-    wrap_on_import("aiobotocore.client:AioBaseClient._make_api_call", call_async)
 
 
 def skip_file_commands() -> None:

@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from ...imports import after_import, own_imports
-from . import outside
+from . import outside, remote
 from .files import FileGuard
 from .plan import Plan
 from .trial import TrialSetup
@@ -11,7 +11,7 @@ from .trial import TrialSetup
 
 def start(plan: Plan) -> None:
     outside.silence_trackers(plan)
-    outside.drop_writes_to_s3()
+    remote.drop_writes()
     outside.skip_file_commands()
     outside.refuse_ray()
     FileGuard(plan).install()
