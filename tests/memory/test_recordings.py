@@ -68,6 +68,14 @@ def test_a_job_that_keeps_its_outputs_gets_no_larger_batch(root):
     assert not any("use a larger batch" in row["advice"] for row in summary.to_dict()["findings"])
 
 
+def test_a_gain_beyond_the_kernels_time_is_explained(root):
+    report = load(root / "oom_kept_outputs/run").to_dict()
+    [found] = (row for row in report["findings"] if row["kind"] == "unfused_operators")
+    parts_ms = re.search(r"saves (\S+) ms of that.* waits (\S+) ms less", found["evidence"]).groups()
+    gain_s = report["streams"]["train"]["step_s"] - found["expected_step_s"]
+    assert sum(map(float, parts_ms)) / 1000 == approx(gain_s, rel=0.01)
+
+
 @pytest.mark.parametrize("limit", [None, 2**34])
 @pytest.mark.parametrize("name", FAILED)
 def test_a_snapshot_of_a_failure_gets_its_subject_and_its_line(root, name, limit):

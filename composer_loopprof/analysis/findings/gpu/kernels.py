@@ -114,6 +114,9 @@ class BusyGpu:
         evidence = (
             f"{what} {taken}, and a fix saves {'all' if traced.amount(seconds) == taken else saved} of that"
         )
+        idle_s = prediction.gain_s - saved_s / traced.digest.steps if prediction else 0.0
+        if prediction and idle_s > LEAST_SHARE * prediction.step_s:
+            evidence += f". With fewer launches, the GPU also waits {duration(idle_s)} less for the host"
         place = place or self.place(savings)
         if not (place.frame or place.module or traced.stream):
             advice += " To see the module and the line, set with_stack=True in torch.profiler."
