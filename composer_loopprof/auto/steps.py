@@ -16,7 +16,7 @@ from ..hosts.phases.loop import Loop
 from ..hosts.phases.models import Model, Models
 from ..hosts.phases.watcher import FORWARD
 from ..phases import ROLLOUT
-from ..record.batches import sizes_of
+from ..record.batches import sizes_of, sizes_of_input
 from ..record.errors import is_raised_in
 from ..record.passes import MAX_BATCHES_PER_STEP
 from .answers import is_trained_on
@@ -185,7 +185,7 @@ class StepFinder(LoopPasses, Loop):
         seen.models[model] = seen.models.get(model, False) or has_gradients
         if not loop.iterations and not seen.is_counted and inputs is not None:
             seen.is_counted = True
-            self._count(sizes_of(inputs))
+            self._count(sizes_of_input(inputs))
 
     def got_samples(self, count: int) -> None:
         if self.recording and (loop := self._loop) and loop.pass_ and not loop.iterations:

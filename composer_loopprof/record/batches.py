@@ -32,6 +32,12 @@ def sizes_of(batch: Any) -> dict[str, float]:
         return {}
 
 
+def sizes_of_input(inputs: Any) -> dict[str, float]:
+    """Reads the sizes of a model's input. A vector shows none: it may be one sample's features."""
+    is_vector = isinstance(inputs, torch.Tensor) and inputs.ndim == 1 and inputs.is_floating_point()
+    return {} if is_vector else sizes_of(inputs)
+
+
 def _sizes_of_text(ids: Any, mask: Any) -> dict[str, float]:
     shape, size = ids.shape, ids.numel()
     sizes: dict[str, float] = {"samples": shape[0]} if len(shape) > 1 else {}

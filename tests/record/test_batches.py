@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 from composer_loopprof import Profiler
-from composer_loopprof.record.batches import sizes_of
+from composer_loopprof.record.batches import sizes_of, sizes_of_input
 
 
 def text(*lengths, width=10):
@@ -42,6 +42,11 @@ PADDED = {"samples": 2, "tokens": 6, "padding": 14, "excess_padding": 12}
 )
 def test_sizes(batch, sizes):
     assert sizes_of(batch) == sizes
+
+
+def test_a_models_input_that_is_one_vector_is_no_batch():
+    assert sizes_of_input(torch.ones(4)) == {}
+    assert sizes_of_input(torch.ones(4, 1)) == sizes_of_input(torch.arange(4)) == {"samples": 4}
 
 
 def report_of(clock, batch, each=lambda profiler: None):
