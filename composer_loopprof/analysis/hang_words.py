@@ -22,8 +22,8 @@ class Cause(NamedTuple):
 
 ELSEWHERE = Cause(
     "elsewhere",
-    "Find out what that rank waits for: the others only wait for it. If its work is meant to take this long, "
-    "raise the process group's timeout.",
+    "Find out what each missing rank waits for: the others only wait for it. If its work is meant to take "
+    "this long, raise the process group's timeout.",
 )
 ENDED = Cause(
     "ended",
@@ -32,12 +32,12 @@ ENDED = Cause(
 )
 DIED = Cause(
     "died",
-    "Read that rank's own log, and its node's `dmesg`: a kill for lack of memory leaves no traceback.",
+    "Read each missing rank's log, and its node's `dmesg`: a kill for lack of memory leaves no traceback.",
 )
 SILENT = Cause(
     "silent",
-    "On that rank's node, `py-spy dump --native --pid PID` shows the call that holds the GIL. If the process "
-    "is gone, read its log and the node's `dmesg`.",
+    "On a silent rank's node, `py-spy dump --native --pid PID` shows the call that holds the GIL. If the "
+    "process is gone, read its log and the node's `dmesg`.",
 )
 MISMATCH = Cause(
     "mismatch",
@@ -47,8 +47,8 @@ MISMATCH = Cause(
 )
 DEVICE = Cause(
     "device",
-    "Look for a CUDA error in that rank's log, and for Xid errors in its node's `dmesg`. If there is none, "
-    "look for a kernel that never ends, and check that the ranks' sizes agree.",
+    "Look for a CUDA error in each missing rank's log, and for Xid errors in its node's `dmesg`. If there "
+    "is none, look for a kernel that never ends, and check that the ranks' sizes agree.",
 )
 TRANSFER = Cause(
     "transfer",
@@ -57,8 +57,8 @@ TRANSFER = Cause(
 )
 UNSEEN = Cause(
     "unseen",
-    "Read that rank's own log: it may have died, or never have started. Or gather the files of all nodes in "
-    "one folder.",
+    "Read each missing rank's own log: it may have died, or never have started. Or gather the files of all "
+    "nodes in one folder.",
 )
 ALONE = Cause(
     "standstill",

@@ -67,11 +67,14 @@ def byte_size(text: str) -> int:
 
 def newest_launch(location: str) -> "list[AttemptFile]":
     """The ranks of the job that wrote to a folder last."""
+    from ..store.dumps import dumps_in
     from ..store.folder import RunFolder
     from ..store.names import is_url
 
     if is_url(location):
         raise BadInput(f"{location} is a URL; a running job is reached only through a folder that it shares")
+    if dumps_in(Path(location).expanduser()):
+        raise BadInput(f"{location} holds flight recorder dumps, and no run; give it to `loopprof report`")
     folder = RunFolder(location)
     for line in folder.damage:
         tell(line)

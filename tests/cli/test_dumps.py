@@ -47,6 +47,12 @@ def test_every_view_has_the_finding_with_the_line_of_the_call(loopprof):
     assert loopprof("report", "dumps", "--format", "csv")[0] == 0
 
 
+def test_status_points_to_the_report(loopprof):
+    write()
+    status, _, message = loopprof("status", "dumps")
+    assert status == 2 and "flight recorder dumps" in message and "loopprof report" in message
+
+
 class Harmful:
     def __reduce__(self):
         return os.mkdir, ("ran",)
