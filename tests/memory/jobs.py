@@ -1,6 +1,7 @@
 """Real jobs on the CPU that run out of memory. Each needs a process of its own."""
 
 import resource
+from contextlib import nullcontext
 
 import psutil
 import torch
@@ -32,10 +33,12 @@ class Net(nn.Module):
         return loss if labels is None else {"loss": loss}
 
 
-def plain(model, size, attach):
-    optimizer, profiler = torch.optim.SGD(model.parameters(), 0.01), attach(model)
-    with profiler.attach(model, optimizer=optimizer), profiler:
-        for batch in profiler.iterate([torch.ones(size, 1)] * steps_of(model)):
+def plain(model, size, profiler):
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.01), [torch.ones(size, 1)] * steps_of(model)
+    if profiler:
+        profiler.attach(model, optimizer=optimizer)
+    with profiler or nullcontext():
+        for batch in profiler.iterate(batches) if profiler else batches:
             try:
                 model(batch).backward()
             except RuntimeError:
@@ -45,7 +48,7 @@ def plain(model, size, attach):
             optimizer.step()
 
 
-def composer(model, size, attach):
+def composer(model, size, profiler):
     from composer import Trainer
     from composer.models import ComposerModel
     from composer.utils import disable_env_report
@@ -74,11 +77,12 @@ def composer(model, size, attach):
         progress_bar=False,
     )
     disable_env_report()  # it takes seconds
-    attach(trainer)
+    if profiler:
+        profiler.attach(trainer)
     trainer.fit()
 
 
-def transformers(model, size, attach):
+def transformers(model, size, profiler):
     from transformers import Trainer, TrainingArguments
 
     arguments = TrainingArguments(
@@ -92,7 +96,8 @@ def transformers(model, size, attach):
         report_to=[],
     )
     trainer = Trainer(model, arguments, train_dataset=[{"x": torch.ones(1), "labels": 0}] * 1_000)
-    attach(trainer)
+    if profiler:
+        profiler.attach(trainer)
     trainer.train()
 
 
@@ -100,11 +105,6 @@ def steps_of(model):
     return STEPS if model.mistake == "growing" else 3
 
 
-def run(trainer, mistake, size):
-    def attach(target):
-        profiler = Profiler(folder="run", trace_streams=[])
-        if not isinstance(target, nn.Module):
-            profiler.attach(target)
-        return profiler
-
-    globals()[trainer](Net(mistake), int(size), attach)
+def run(trainer, mistake, size, folder="run"):
+    """With no folder, it runs the twin that has no profiler."""
+    globals()[trainer](Net(mistake), int(size), folder and Profiler(folder=folder, trace_streams=[]))

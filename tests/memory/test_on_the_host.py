@@ -58,13 +58,20 @@ def explained(job):
     return finding
 
 
+def ends_like_its_twin(python, *arguments):
+    job, twin = python(JOB, *arguments), python(JOB, *arguments, "")
+    assert (job.returncode, bool(job.stdout)) == (twin.returncode, bool(twin.stdout))
+    assert "loopprof" not in twin.stderr
+    return job
+
+
 def source_of(finding):
     return linecache.getline(finding["where"]["file"], finding["where"]["line"])
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_first_step_that_is_too_large_gets_a_batch_that_fits(python, trainer):
-    finding = explained(python(JOB, trainer, "too large", 100))
+    finding = explained(ends_like_its_twin(python, trainer, "too large", 100))
     assert finding["subject"] == "too large" and finding["module"].endswith("act")
     assert "in step 0 of train, in the phase forward" in finding["evidence"] and "# asks" in source_of(
         finding
@@ -76,14 +83,14 @@ def test_a_first_step_that_is_too_large_gets_a_batch_that_fits(python, trainer):
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_growth_is_traced_to_the_line_that_keeps_the_tensors(python, trainer):
-    finding = explained(python(JOB, trainer, "growing", 4))
+    finding = explained(ends_like_its_twin(python, trainer, "growing", 4))
     assert finding["subject"] == "growing" and "# keeps" in source_of(finding)
     assert "`kept` keeps it" in finding["evidence"] and finding["fix"] is None
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_an_error_that_the_job_catches_is_no_failure(python, trainer):
-    job = python(JOB, trainer, "caught", 80)
+    job = ends_like_its_twin(python, trainer, "caught", 80)
     assert job.returncode == 0, job.stderr
     report = load("run").to_dict()
     assert (report["state"], report["error"]) == ("finished", None) and "out of memory" not in job.stderr

@@ -5,13 +5,18 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from benchmarks.simulated import CALLBACKS, COLLECTION, write_run
 from composer_loopprof import load
 from composer_loopprof.analysis import findings
+from composer_loopprof.store.schema import StartUp
 from composer_loopprof.views.html.leads import WAYS
 from tests.analysis.support import add, together
+from tests.record.test_batches import report_of, text
+from tests.record.test_compiles import branches, breaks_of
+from tests.record.test_process_life import write_attempt
 
 from .checks import check_page, follow_leads, has_its_figure
 from .reading import frame, painted
@@ -72,6 +77,32 @@ def test_findings_on_a_cpu_lead_to_their_figures(show):
         )
     assert "resident: 2" in leads["memory_growth"]["the process memory over the steps"]["text"]
     assert {"step 70", "step 133", "step 181"} & leads["stalls"].keys()
+
+
+@pytest.mark.parametrize("kind", ["slow_start", "lost_work"])
+def test_time_outside_the_steps_leads_to_the_jobs_life(show, kind):
+    if kind == "slow_start":
+        write_attempt(0, range(40), StartUp(12, 30, 10), has_finished=True)
+    else:
+        write_attempt(write_attempt(0, range(80)) + 100, range(50, 100), has_finished=True)
+    tab = show("run")
+    [finding] = tab.report["findings"]
+    assert has_its_figure(finding, follow_leads(tab, tab.report)[kind])
+
+
+def test_padding_leads_to_its_share(show, clock):
+    report_of(clock, text(2, 4))
+    tab = show("run")
+    [seen] = follow_leads(tab, tab.report)["padding"].values()
+    assert "70% of the batches" in tab.report["findings"][0]["evidence"] and "70.0%" in seen["text"]
+
+
+def test_graph_breaks_lead_to_each_line(show):
+    torch._dynamo.reset()
+    [finding] = breaks_of(branches)
+    tab = show("run")
+    seen = follow_leads(tab, tab.report)["graph_breaks"]["each break"]
+    assert f"test_compiles.py:{finding['where']['line']} in branches" in seen["text"]
 
 
 @pytest.mark.parametrize(
