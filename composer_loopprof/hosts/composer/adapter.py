@@ -84,7 +84,8 @@ class Composer(Adapter):
         return handle
 
     def check(self) -> None:
-        require(Engine, "_run_callbacks", "_debug_log")
+        require(Engine, "_run_callbacks", "_debug_log", "_assert_dataloader_and_duration_set")
+        require(Engine, "_run_algorithms", "_run_nonlogger_callbacks", "_run_loggers")
         if self._is_being_built:
             return
         earlier = adapter_on(self.trainer)
@@ -231,7 +232,7 @@ class Composer(Adapter):
             self._close_pass("train")
         self.events_running += 1
         try:
-            result = run(event)
+            result = self._markers.run_event(self.trainer.engine, run, event)
             if self._listeners.active:
                 arguments = ("run_event", event, self._state, self.trainer.logger)
                 timed(self.timeline, PHASE["profiler"], self._listeners.notify, *arguments)

@@ -29,6 +29,11 @@ def trainer_being_built(state: Any) -> Any:
 answering: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
+def is_engines(method: Any) -> bool:
+    """Tells whether a method is as Composer's engine defines it, and no one has overridden or wrapped it."""
+    return bool(getattr(method, "__globals__", {}).get("__name__") == _ENGINE)
+
+
 def engine_marker(name: str, actions: Any) -> Any:
     """Returns the marker for the caller of `Profiler.marker`, if that is Composer's engine; else None."""
     caller = sys._getframe(2)

@@ -17,7 +17,7 @@ from ...schedule import ACTIVE_AND_SAVE, ProfilerAction
 from ...text import storable
 from ...tracing.listeners import Listeners
 from ..base.callbacks import Names, is_own
-from .binding import NO_MARKER
+from .binding import NO_MARKER, is_engines
 
 
 class _EventSpan:
@@ -94,6 +94,20 @@ class EngineMarkers:
         event = name.rpartition("/")[2]
         timer = self._hooks[event].get(id(algorithm)) or self._add("algorithm", algorithm, event)
         return timer or NO_MARKER
+
+    def run_event(self, engine: Any, run: Callable[[Any], Any], event: Any) -> Any:
+        """Runs an event as the engine does, less the marker around it, which only trace handlers would see.
+
+        Working out that marker takes the engine over half a millisecond a step, more than all our timing.
+        """
+        if self._handlers or event is Event.INIT or engine._is_closed or not is_engines(run):
+            return run(event)
+        engine._debug_log(event, "Running event")
+        engine._assert_dataloader_and_duration_set(engine.state, event)
+        traces = engine._run_algorithms(event)
+        engine._run_nonlogger_callbacks(event)
+        engine._run_loggers(event)
+        return traces
 
     def run_callbacks(self, engine: Any, run: Callable[..., None], event: Any, callbacks: Any = None) -> None:
         """Runs an event's callbacks in the engine's place, and times those that have a hook for it.
