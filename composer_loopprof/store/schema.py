@@ -318,6 +318,7 @@ class CycleNote(Struct, kw_only=True):
     reason: str
     path: str = ""  # relative to the run folder, if inside it
     digest: dict[str, Any] = {}
+    job: str = ""  # the name under which it waited for the helper
 
 
 def pack(table: np.ndarray) -> bytes:

@@ -19,6 +19,7 @@ from ..store import frames
 from ..store.files import check_room, locked
 from ..store.names import PENDING, TRACES, Output, free_version, is_inside, path_part, versioned
 from ..store.runs import Run
+from ..store.schema import CycleNote
 from ..subprocesses import send_reply
 from . import composer_json, trace_file
 from .assemble import assemble
@@ -31,7 +32,9 @@ from .tree import Tree
 _IDLE_S = 60
 
 
-def finish(files: PendingFiles, job: PendingTrace, taken: Collection[str] = ()) -> list[str | None]:
+def finish(
+    files: PendingFiles, job: PendingTrace, taken: Collection[str] = (), is_retry: bool = False
+) -> list[str | None]:
     """Writes each of the job's outputs and returns their paths."""
     export = trace_file.parse(files.export.read_bytes()) if job.has_export else None
     size = files.export.stat().st_size if job.has_export else 0
@@ -41,7 +44,9 @@ def finish(files: PendingFiles, job: PendingTrace, taken: Collection[str] = ()) 
         path: Path | None = _destination(output, taken)
         assert path is not None
         check_room(path.parent, size)
-        if output.kind == "trace":
+        if output.kind == "trace" and is_retry and (noted := _noted_trace(files)):
+            path = noted  # a second note would count the cycle twice
+        elif output.kind == "trace":
             trace_file.write(path, trace.header, trace.events)
             is_own = path.is_relative_to(files.run_folder)
             job.note.path = (path.relative_to(files.run_folder) if is_own else path).as_posix()
@@ -68,7 +73,17 @@ def _destination(output: Output, taken: Collection[str]) -> Path:
     return Path(output.folder, versioned(output.name, free_version(output.name, is_taken)))
 
 
+def _noted_trace(files: PendingFiles) -> Path | None:
+    """Gives the job's trace, if an earlier helper got as far as its note before it was killed."""
+    with suppress(OSError, frames.DamagedFile):
+        for note in frames.read(files.notes, CycleNote):
+            if note.job == files.job.stem:
+                return files.run_folder / note.path
+    return None
+
+
 def _add_note(files: PendingFiles, job: PendingTrace) -> None:
+    job.note.job = files.job.stem
     try:
         frames.create(files.notes, job.note)
     except FileExistsError:
@@ -94,7 +109,7 @@ def finish_leftovers(run_folder: Path, run: Run) -> Iterator[str]:
                 job.outputs = [Output("trace", str(run_folder / TRACES), name)]
                 if not is_inside(_destination(job.outputs[0], ()), run_folder):
                     raise ValueError("its trace would be written outside the folder")
-                finish(files, job)
+                finish(files, job, is_retry=True)
         except Timeout:
             continue
         except (OSError, ValueError, IndexError, msgspec.DecodeError) as error:
@@ -118,7 +133,7 @@ def _answer(request: Request) -> Reply:
     files = PendingFiles(Path(request.job))
     with _holding(files):
         try:
-            return Reply(finish(files, files.read(), request.taken))
+            return Reply(finish(files, files.read(), request.taken, request.is_retry))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 with suppress(OSError):

@@ -79,6 +79,7 @@ class Request(Struct):
 
     job: str
     taken: list[str] = []
+    is_retry: bool = False  # whether an earlier helper may have done part of it
 
 
 class Reply(Struct):

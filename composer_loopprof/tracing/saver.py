@@ -162,6 +162,7 @@ class Saver:
             try:
                 return helper.ask(request)
             except HelperDied:  # it may have been idle and just left, or been killed along with the workers
+                request.is_retry = True
                 return helper.ask(request) if files.job.exists() else Reply()
         except (HelperDied, OSError) as error:
             return Reply(error=f"the helper process died: {error}")

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from composer_loopprof import Profiler, TraceHandler, cyclic_schedule
+from composer_loopprof.subprocesses import HelperDied
 from composer_loopprof.traces.pending import Reply, Request
 from composer_loopprof.tracing.helper_process import helper
 from tests.support.loop import fit, report
@@ -53,6 +54,24 @@ def test_a_killed_one_is_replaced_and_no_trace_is_lost(warned):
     fit(Profiler(EVERY_THIRD, folder="run"), at={1: lambda: wait_for(helpers)[0].suspend(), 5: kill})
     assert traced_steps("run") == [[1, 2], [4, 5], [7, 8]] and not warned
     assert not os.listdir("run/loopprof/pending")
+
+
+def test_one_that_is_killed_after_its_note_leaves_no_second_trace(monkeypatch, warned):
+    ask = helper.ask
+
+    def killed_before_it_clears_up(request):
+        pending = {path: path.read_bytes() for path in Path("run").glob(f"*/*/{Path(request.job).stem}.*")}
+        reply = ask(request)
+        if request.is_retry:
+            return reply
+        for path, content in pending.items():
+            path.write_bytes(content)
+        raise HelperDied
+
+    monkeypatch.setattr(helper, "ask", killed_before_it_clears_up)
+    fit(Profiler(EVERY_THIRD, folder="run"))
+    assert traced_steps("run") == [[1, 2], [4, 5], [7, 8]] and not warned
+    assert len(report()["traces"]) == 3 and not os.listdir("run/loopprof/pending")
 
 
 def test_a_fork_while_it_starts(monkeypatch):
