@@ -95,13 +95,18 @@ def test_a_bar_or_a_number_opens_its_step(show, trained):
 
 
 def test_switching_stream_or_theme_keeps_the_cycle_and_the_zoom(show, trained):
+    def is_zoomed():
+        part, whole = (float(frame(tab, name).get_attribute("width")) for name in ("data", "train"))
+        return abs(part - whole) < 0.5
+
     tab = show(trained)
     press(tab, "timeline", re.compile("^Steps 4.5"))
     expect(chart := tab.locator("#timeline .plot")).to_be_visible()
     for card in ("timeline", "steps"):
         press(tab, card, "Zoom in")
     press(tab, "flame", "Whole run")
-    frame(tab, "data").click()
+    # A click is lost if the page moves under it, as it may while the cycle loads.
+    wait_for(lambda: frame(tab, "data").click() or is_zoomed())
     label = chart.get_attribute("aria-label")
     choose_stream(tab, runs.STREAM)
     tab.get_by_role("button", name="Light or dark").click()
@@ -110,8 +115,7 @@ def test_switching_stream_or_theme_keeps_the_cycle_and_the_zoom(show, trained):
     expect(note(tab, "timeline")).to_contain_text("Steps 4–5")
     expect(chart).to_have_attribute("aria-label", label)
     expect(note(tab, "steps")).to_contain_text("30 of 60 steps")
-    whole = float(frame(tab, "train").get_attribute("width"))
-    wait_for(lambda: abs(float(frame(tab, "data").get_attribute("width")) - whole) < 0.5)
+    wait_for(is_zoomed)
 
 
 def test_bars_frames_and_spans_are_read_by_keyboard(show, trained):
