@@ -16,7 +16,6 @@ _CGROUP_FILES = {
     2: ("memory.max", ("anon", "shmem")),
 }
 _SIZE = re.compile(r"^(\w+):?\s+(\d+)( kB)?$", re.MULTILINE)
-_PEAK = re.compile(rb"\nVmHWM:\s+(\d+)")
 
 
 def _sizes_in(path: Path) -> dict[str, int]:
@@ -27,9 +26,8 @@ def _sizes_in(path: Path) -> dict[str, int]:
 
 def host_peak() -> int | None:
     """Returns the most that the process has had resident. `ru_maxrss` would count its parent's too."""
-    with suppress(OSError), open(f"{_PROC}/self/status", "rb", buffering=0) as file:
-        if found := _PEAK.search(file.read()):
-            return 1024 * int(found[1])
+    with suppress(OSError):
+        return _sizes_in(_PROC / "self/status").get("VmHWM")
     return None
 
 
