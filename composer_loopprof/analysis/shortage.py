@@ -136,9 +136,10 @@ def _from_last_readings(record: Record, end: str) -> Shortage | None:
     rows, sizes = held_bytes(record, "cpu")
     used = int(max([last_sample(record, "memory/process", "rss_gb") or memory.used_bytes or 0, *sizes[-1:]]))
     unseen = 0.0
-    if growth_of(record, "cpu"):
+    if growth := growth_of(record, "cpu"):
         seconds = np.ptp(record.rows["start"][rows[-4:]])
-        unseen = _UNSEEN_S * (sizes[-1] - sizes[-4]) / max(seconds, 1e-3)
+        # At the pace of a short burst, any job would soon reach any limit. So the growth at most doubles.
+        unseen = min(_UNSEEN_S * (sizes[-1] - sizes[-4]) / max(seconds, 1e-3), growth.bytes)
     needed = used + unseen - (memory.file_bytes or 0) + (memory.other_processes_bytes or 0)
     is_near = needed >= NEAR_THE_LIMIT * memory.limit_bytes
     return Shortage(False, end, used=used, memory=memory) if is_near else None

@@ -154,13 +154,16 @@ def test_a_loop_without_a_with_block_is_explained_at_the_exit(python):
     assert finding["subject"] == "too large" and "in step 2 of train" in finding["evidence"]
 
 
+# Keeps 280 MB in 14 steps. It is given its room in MB, and what a step takes on its clock in ms.
 KILLED = """
-import os, sys, composer_loopprof
+import itertools, os, sys, composer_loopprof
+from composer_loopprof.record import clock
 from composer_loopprof.record.memory import host
-limit = host.host_reading().used_bytes + int(sys.argv[1])
+limit = host.host_reading().used_bytes + int(sys.argv[1]) * 10**6
 host._cgroups = lambda: [(limit, 0)]
-profiler, kept = composer_loopprof.Profiler(folder="run", trace_streams=[]), {}
-with profiler:
+kept, ticks = {}, itertools.count()
+clock.now = lambda: len(kept) * int(sys.argv[2]) * 10**6 + next(ticks)
+with composer_loopprof.Profiler(folder="run", trace_streams=[]) as profiler:
     for step in profiler.iterate(range(14)):
         kept[step] = b"x" * 20_000_000
     profiler.summary()
@@ -168,18 +171,29 @@ with profiler:
 """
 
 
-def test_a_job_that_is_killed_near_its_limit_has_most_likely_run_out(python):
-    assert python(KILLED, 300 * 10**6).returncode == -9
-    finding = load("run").to_dict()["findings"][0]
-    assert (finding["kind"], finding["subject"], finding["where"]["line"]) == ("out_of_memory", "growing", 9)
+def finding_of_a_killed_job(python, room_mb, step_ms):
+    assert python(KILLED, room_mb, step_ms).returncode == -9
+    [finding] = (one for one in load("run").to_dict()["findings"] if "memory" in one["kind"])
+    assert finding["where"]["line"] == 11
+    return finding
+
+
+@pytest.mark.parametrize(("room_mb", "step_ms"), [(250, 1000), (480, 10)])
+def test_a_job_that_is_killed_near_its_limit_has_most_likely_run_out(python, room_mb, step_ms):
+    finding = finding_of_a_killed_job(python, room_mb, step_ms)
+    assert (finding["kind"], finding["subject"]) == ("out_of_memory", "growing")
     assert "killed, most likely" in finding["evidence"] and "of its cgroup" in finding["evidence"]
 
 
-def test_one_that_is_killed_far_from_it_is_only_told_when_it_would_have(python):
-    python(KILLED, 5 * 10**9)
-    [finding] = (one for one in load("run").to_dict()["findings"] if "memory" in one["kind"])
-    assert (finding["kind"], finding["where"]["line"]) == ("memory_growth", 9)
-    assert "runs out in about 2" in finding["evidence"]  # some 240 steps
+def test_one_that_grew_too_slowly_to_reach_it_has_not(python):
+    assert finding_of_a_killed_job(python, 480, 1000)["kind"] == "memory_growth"
+
+
+@pytest.mark.parametrize("step_ms", [1, 1000])
+def test_one_that_is_killed_far_from_it_is_only_told_when_it_would_have(python, step_ms):
+    finding = finding_of_a_killed_job(python, 1280, step_ms)
+    assert finding["kind"] == "memory_growth"
+    assert 40 <= int(re.search(r"runs out in about (\d+) more steps", finding["evidence"])[1]) <= 55
 
 
 def test_only_a_lack_of_memory_is_taken_for_one():
