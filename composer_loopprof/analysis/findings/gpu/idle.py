@@ -123,7 +123,7 @@ def _explained(traced: Traced, cause: str, source: CallSite | None) -> tuple[str
     time = f"{duration(seconds / steps)} of a traced step" if traced.stream else traced.amount(seconds)
     if cause == "launch":
         return (
-            f"The host is the limit: it launches work {launches // (steps or 1):,} times"
+            f"The host is the limit: it launches a kernel or a copy {launches // (steps or 1):,} times"
             f"{' a step' if steps else ''}, and each launch keeps the GPU busy for only "
             f"{duration(traced.working_s / launches)}.",
             launch_advice(traced.context, traced.stream, traced.digest),
