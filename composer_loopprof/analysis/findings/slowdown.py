@@ -106,8 +106,8 @@ def _grows(cost: Cost, is_long_run: bool) -> bool:
     return is_lasting and (is_long_run or factor >= 5 * max(1, others_factor))
 
 
-def _growth(cost: Cost) -> tuple[float, float, float]:
-    """The seconds over the level at the very first step, that level, and the last one."""
+def growth_curve(cost: Cost) -> tuple[np.ndarray, np.ndarray]:
+    """Gives counts of steps, from 0, and the part's time in a step after each of them."""
     stream = cost.stream
     numbers = np.flatnonzero(stream.is_usual[stream.is_step])
     first = _level_at_start(numbers, cost.usual, 5, 0.25)
@@ -116,9 +116,15 @@ def _growth(cost: Cost) -> tuple[float, float, float]:
         first = min(first, float(np.median(cost.seconds[stream.is_step][:_FIRST_STEPS])))
     parts = min(len(numbers) // 3, 50)
     places, levels = levels_of(numbers, parts, 0.5), levels_of(cost.usual, parts, 0.5)
-    curve = np.interp(np.arange(stream.step_count), [0, *places], [first, *levels])
-    measured = (cost.seconds[stream.is_step] - first).clip(0).sum(dtype=np.float64)
-    return float(min((curve - first).sum(), measured)), first, levels[-1]
+    return np.array([0, *places]), np.array([first, *levels])
+
+
+def _growth(cost: Cost) -> tuple[float, float, float]:
+    """The seconds over the level at the very first step, that level, and the last one."""
+    places, levels = growth_curve(cost)
+    curve = np.interp(np.arange(cost.stream.step_count), places, levels)
+    measured = (cost.seconds[cost.stream.is_step] - levels[0]).clip(0).sum(dtype=np.float64)
+    return float(min((curve - levels[0]).sum(), measured)), levels[0], levels[-1]
 
 
 def _level_at_start(numbers: np.ndarray, series: np.ndarray, parts: int, quantile: float) -> float:

@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ...analysis.cpu import cpu_use
 from ...analysis.findings.base import Claim, Finding
 from ...analysis.findings.gpu.autotuning import searches
 from ...analysis.findings.gpu.waits import waits_for_the_gpu
+from ...analysis.findings.slowdown import growth_curve
 from ...analysis.tables import Column
 from ...store.schema import GRAPH_BREAK
+from ...text import counted
 from ...traces.digest import Digest
 from .steps import NamedSteps
 
@@ -17,6 +20,7 @@ from .steps import NamedSteps
 OwnTable = dict[str, Any]
 
 _LONGEST_STEPS = 9
+_LEVELS = 10
 
 
 def _table(
@@ -90,6 +94,36 @@ def breaks_table(finding: Finding) -> OwnTable | None:
     rows = [{"line": line, "reason": reason} for line, reason in reasons.items()]
     columns = [Column("line", "line"), Column("reason", "reason")]
     return _table("Graph breaks", "The lines at which torch.compile ends its graph", columns, rows)
+
+
+def cpu_table(finding: Finding) -> OwnTable | None:
+    if not (use := finding.stream and cpu_use(finding.stream)):
+        return None
+    users = {"The loop": use.loop, "Other threads": use.threads, "The loader's workers": use.workers}
+    rows = [
+        {"who": who, "runs": one.running, "waits": one.waiting} for who, one in users.items() if one.asked
+    ]
+    rows += [{"who": "Other processes", "runs": use.others, "waits": None}] * bool(use.others)
+    columns = [
+        Column("who", "who"),
+        Column("runs", "runs", "share"),
+        Column("waits for a core", "waits", "share"),
+    ]
+    return _table("The CPU", "Shares of one core's time, so 200% is two cores", columns, rows)
+
+
+def growth_table(finding: Finding) -> OwnTable | None:
+    """Follows a part of the step that gets slower through the run."""
+    claim = finding.claim
+    if not (cost := claim.part) or not (claimed_rows(claim) & cost.stream.is_step).any():
+        return None  # what grows is a pause between the steps
+    places, levels = growth_curve(cost)
+    shown = np.unique(np.linspace(0, len(levels) - 1, _LEVELS).round().astype(int))
+    rows = [{"when": f"After {counted(int(places[at]), 'step')}", "seconds": levels[at]} for at in shown]
+    rows[0]["when"] = "At the start"
+    columns = [Column("when", "when"), Column(f"time in {cost.name}", "seconds", "seconds")]
+    note = "Medians of the steps around each point. Start-up hides the first level, so that is an estimate"
+    return _table("Its growth", note, columns, rows)
 
 
 def claimed_rows(claim: Claim) -> np.ndarray:

@@ -1,25 +1,31 @@
 """Every figure that the page shows is the JSON report's, and every finding leads to its own."""
 
 import ast
+import re
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from playwright.sync_api import expect
 
 from benchmarks.simulated import CALLBACKS, COLLECTION, write_run
-from composer_loopprof import load
+from composer_loopprof import Profiler, load
 from composer_loopprof.analysis import findings
 from composer_loopprof.store.schema import StartUp
 from composer_loopprof.views.html.leads import WAYS
 from tests.analysis.support import add, together
+from tests.analysis.test_cpu import report_with
+from tests.analysis.test_gpu_findings import run_with
+from tests.analysis.test_idle_causes import findings_after, launch_bound
+from tests.record import test_compiles
 from tests.record.test_batches import report_of, text
 from tests.record.test_compiles import branches, breaks_of
 from tests.record.test_process_life import write_attempt
 
 from .checks import check_page, follow_leads, has_its_figure
-from .reading import frame, painted
+from .reading import column, frame, painted, press
 
 PUBLIC_TRACES = [
     *("a100_ddp_nccl_ns", "a100_pageable_copies", "dlrm_8_ranks", "mi250_rocm_tiny"),
@@ -95,6 +101,64 @@ def test_padding_leads_to_its_share(show, clock):
     tab = show("run")
     [seen] = follow_leads(tab, tab.report)["padding"].values()
     assert "70% of the batches" in tab.report["findings"][0]["evidence"] and "70.0%" in seen["text"]
+
+
+def first_lead(show, kind):
+    """Gives the evidence of the run's finding of that kind, and the text that its first link shows."""
+    tab = show("run")
+    [finding] = (one for one in tab.report["findings"] if one["kind"] == kind)
+    return finding["evidence"], next(iter(follow_leads(tab, tab.report)[kind].values()))["text"]
+
+
+def test_a_slowdown_leads_to_its_first_and_last_level(show):
+    write_run("run", steps=200, plant=add("forward", np.linspace(0, 0.04, 200)))
+    evidence, shown = first_lead(show, "slowdown")
+    first, last = re.search("from (.*) to (.*) a step", evidence).groups()
+    assert f"At the start\t{first}" in shown and f"After 198 steps\t{last}" in shown
+
+
+def test_pauses_that_grow_lead_to_the_longest(show, clock):
+    with Profiler(folder="run", trace_streams=[]) as profiler:
+        for epoch in range(8):
+            for _ in profiler.iterate(range(10)):
+                clock.advance(1)
+            clock.advance(3 * epoch)
+    tab = show("run")
+    assert next(iter(follow_leads(tab, tab.report)["slowdown"])) == "its steps"
+    press(tab, "findings", "its steps")
+    assert column(tab, 2)[:2] == ["21 s", "18 s"] and "18 s" in tab.report["findings"][0]["evidence"]
+
+
+def test_a_lack_of_cpu_leads_to_who_gets_it(show):
+    report_with((25, 75), busy=400)
+    evidence, shown = first_lead(show, "cpu_starved")
+    assert "runs for 25% of the time and waits for a core for 75%" in evidence
+    assert "The loop\t25.0%\t75.0%" in shown and "Other processes\t375.0%" in shown
+
+
+def test_a_slow_evaluation_leads_to_its_time(show, clock):
+    with Profiler(folder="run", trace_streams=[]) as profiler:
+        for stream, step_s in [("eval", 7), ("train", 1)] * 2:
+            for _ in profiler.iterate(range(10), stream=stream):
+                clock.advance(step_s)
+    evidence, shown = first_lead(show, "slow_eval")
+    assert "2 times, for about 70 s each" in evidence and shown == "140 s in all"
+
+
+def test_a_debug_mode_leads_to_the_idle_time_that_it_may_cause(show):
+    run_with(launch_bound)
+    findings_after(graph_nodes=9, tracemalloc=1)
+    evidence, shown = first_lead(show, "debug_mode")
+    assert f"idle for {shown.removesuffix(' idle')} a step" in evidence
+
+
+def test_recompiles_lead_to_each_with_its_step_and_guard(show):
+    torch._dynamo.reset()
+    test_compiles.report_of(level=lambda step: step // 10)
+    evidence, shown = first_lead(show, "recompiles")
+    assert "at steps 10, 20, 30" in evidence
+    levels_and_steps = re.findall(r"self.level == (\d)\s+\S+ m?s\s+(\d+)", shown)
+    assert dict(levels_and_steps) == {"0": "10", "1": "20", "2": "30"}
 
 
 def test_graph_breaks_lead_to_each_line(show):
