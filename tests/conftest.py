@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from composer_loopprof.store import frames
 from composer_loopprof.store.schema import Chunk
@@ -23,6 +24,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws the constants in our imported modules, so its cases would depend on the earlier tests.
+providers.is_local_module_file = lambda path: False
 
 # `make soak`, `make bench` and `make test-libraries` run the first two.
 collect_ignore = ["benchmarks", "libraries", *([] if find_spec("composer") else ["under_composer"])]

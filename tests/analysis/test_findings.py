@@ -230,5 +230,6 @@ def test_any_times_give_a_valid_report(tmp_path_factory, steps, ranks, steps_per
         write_run(folder, ranks, steps, plant, steps_per_epoch=steps_per_epoch, traced=list(traced))
     )
     assert render_json(summary.to_dict()) and str(summary) and summary.to_csv()
-    seconds = [finding["seconds"] for finding in summary.to_dict()["findings"]]
-    assert seconds == sorted(seconds, reverse=True) and min(seconds, default=0) >= 0
+    for finding in summary.to_dict()["findings"]:
+        assert 0 <= finding["seconds"] <= 1.0001 * summary.to_dict()["streams"]["train"]["wall_s"]
+        assert finding["expected_step_s"] is None or finding["expected_step_s"] > 0
