@@ -10,7 +10,7 @@ from ..phases import GENERATE, ROLLOUT
 from ..record import clock
 from ..record.labels import PHASE, SpanLabel
 from ..record.passes import Pass
-from ..record.sampling.thread import usual_switch_interval
+from ..record.sampling.switching import usual_switch_interval
 from ..record.timeline import Row, Span, Timeline
 from ..schedule import ACTIVE, ACTIVE_AND_SAVE, SKIP, WARMUP, AutoSchedule, ProfilerAction, as_cyclic
 from ..settings import Settings

@@ -13,9 +13,10 @@ from . import jobs
 from .jobs import Rows, compute, hot_lines, line, train, wait
 
 
-def test_python_between_operators_gets_its_share(profiler):
+@pytest.mark.parametrize("name", ["1 ms of Python, then matmuls", "samples that each end in torch.tensor"])
+def test_python_between_operators_gets_its_share(profiler, name):
     # A plain thread gives it none.
-    timed = sampled_loops.run("1 ms of Python, then matmuls", profiler.iterate(sampled_loops.lasting(1.5)))
+    timed = sampled_loops.run(name, profiler.iterate(sampled_loops.lasting(2)))
     assert sampled_loops.sampled_share(profiler.summary()) > timed / 2
 
 

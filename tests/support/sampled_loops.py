@@ -1,4 +1,4 @@
-"""Three loops that mislead simple samplers. Each alternates a Python part with torch operators.
+"""Four loops that mislead simple samplers. Each alternates a Python part with torch operators.
 
 `python -m tests.support.sampled_loops NAME SECONDS [FOLDER [refuse]]` runs one and prints its timed share.
 """
@@ -20,12 +20,15 @@ _SYSTEM_CALLS = {"x86_64": (101, 310), "aarch64": (117, 270)}
 CAN_REFUSE_PTRACE = sys.platform == "linux" and platform.machine() in _SYSTEM_CALLS
 
 
-def python_part(length, in_one_call):
+def python_part(length, in_one_call=False, samples=0):
     if in_one_call:
         return sum(range(length))
     total = 0
-    for number in range(length):
-        total += number * number
+    for _ in range(samples or 1):
+        for number in range(length):
+            total += number * number
+        if samples:
+            torch.tensor([0.0])  # lets go of the GIL for an instant
     return total
 
 
@@ -34,19 +37,21 @@ def operators(tensor, count):
         tensor @ tensor
 
 
+# The arguments of the two parts, and how often a step has them.
 LOOPS = {
-    "1 ms of Python, then matmuls": ((20_000, False), (LARGE, 3)),
-    "0.1 ms of Python, then tiny operators": ((2_000, False), (SMALL, 50)),
-    "a long C call that holds the GIL": ((1_000_000, True), (LARGE, 40)),
+    "1 ms of Python, then matmuls": ((20_000,), (LARGE, 3), 10),
+    "0.1 ms of Python, then tiny operators": ((2_000,), (SMALL, 50), 10),
+    "a long C call that holds the GIL": ((1_000_000, True), (LARGE, 40), 1),
+    "samples that each end in torch.tensor": ((20_000, False, 32), (LARGE, 150), 1),
 }
 
 
 def run(name, steps):
     """Gives the Python part's share of the time, by the clock."""
-    python_arguments, operator_arguments = LOOPS[name]
+    python_arguments, operator_arguments, repeats = LOOPS[name]
     python_s, began = 0.0, time.perf_counter()
     for _ in steps:
-        for _ in range(1 if python_arguments[1] else 10):
+        for _ in range(repeats):
             before = time.perf_counter()
             python_part(*python_arguments)
             python_s += time.perf_counter() - before

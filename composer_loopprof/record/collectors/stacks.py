@@ -14,9 +14,11 @@ from ...store.schema import ACTIVITY_UNKNOWN, COMPUTING, INEXACT_SAMPLES, NO_GIL
 from .. import clock
 from ..labels import PROFILER, STEP
 from ..recording import Recording
+from ..sampling.deferred import deferred
 from ..sampling.frames import CodeId, StackReader
 from ..sampling.sources import SourceFiles
-from ..sampling.thread import Sample, SamplingThread, SwitchPolicy, can_sample, deferred
+from ..sampling.switching import SwitchPolicy
+from ..sampling.thread import Sample, SamplingThread, can_sample
 from ..sampling.workers import WorkerSample, workers
 from ..timeline import Row
 from .base import Collector, CollectorContext

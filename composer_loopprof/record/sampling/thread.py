@@ -18,28 +18,25 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress, repeat, starmap, takewhile
+from itertools import accumulate, chain, repeat, takewhile
 from operator import attrgetter, methodcaller
 from types import FrameType
 from typing import Any
 
 from ...calls import RawFrame
 from .activity import Activity, OtherThreads, times_slept
+from .deferred import deferred
+from .switching import SwitchPolicy, switch_interval
 
 # The mean time between two samples grows with the run's age. A short run gets enough of them, a run of a
 # minute pays little, and in the end each doubling of the age adds 1,400: a week has about 16,000.
 FIRST_INTERVAL_S, LATER_INTERVAL_S = 0.025, 1 / 3
 _FIRST_SAMPLES, _LATER_SAMPLES = 75, 2_000
 
-# The switch intervals that we set, from the most exact to the cheapest. No job is likely to set these odd
-# values, so they are known to be ours. `SwitchPolicy` chooses among them.
-_SPINNING_US, _SLEEPING_US, _SPARING_US = _SWITCH_INTERVALS_US = 2, 11, 301
-_LONG_SPIN_S, _MOST_SPUN_S = 0.0005, 0.00005
-_MOST_LATE_S, _MOST_CPU_S = 0.001, 0.0005
-_MOST_EARLY_S = 0.006
-_USUAL_SLEEPS = 4  # in one wait, beside one for each switch interval
+# As long as it may take to get the GIL at Python's default switch interval.
+_EARLY_S = 0.006
+_USUAL_SLEEPS = 2  # in one wait, beside one for each switch interval
 _MOST_FRAMES = 300
 _PR_SET_TIMERSLACK = 29
 
@@ -77,7 +74,7 @@ class SamplingThread:
         at_the_moment: Callable[[Sample], Iterable[Any]] = lambda sample: (),
         afterwards: Callable[[Sample], None] = lambda sample: None,
         thinning: float = 1.0,
-        policy: "SwitchPolicy | None" = None,
+        policy: SwitchPolicy | None = None,
     ) -> None:
         self._on_error, self._at_the_moment, self._afterwards = on_error, at_the_moment, afterwards
         self.began, self._thinning, self._policy = began, thinning, policy or SwitchPolicy()
@@ -108,7 +105,7 @@ class SamplingThread:
         except Exception as error:
             self._on_error(error)
         finally:
-            _switch_interval.restore()
+            switch_interval.restore()
 
     def _interval_s(self, moment: float) -> float:
         return interval_s(moment - self.began) * self._thinning
@@ -122,7 +119,7 @@ class SamplingThread:
             is_exact = not self._other_threads.are_busy()
             if (moment := self._wait_for(due, is_exact)) is None:
                 return
-            cpu_before_s = time.thread_time()
+            due, cpu_before_s = moment, time.thread_time()
             sample = self._sample_at(moment, self._policy.switch_us)
             # A call that holds the GIL makes us late. We then find the loop just behind that call, and the
             # sample stands for every moment that has passed.
@@ -138,19 +135,22 @@ class SamplingThread:
 
     def _wait_for(self, due: float, is_exact: bool) -> float | None:
         """Sleeps until shortly before a sample. Gives the moment at which to take it, or None if stopped."""
-        # Early by as long as it may take to get the GIL at the usual switch interval.
-        early_s = min(sys.getswitchinterval() + 0.0005, _MOST_EARLY_S) if is_exact else 0.0
-        sleeps = times_slept()
-        if self._stopped.acquire(timeout=max(0.0, due - early_s - time.monotonic())):
-            return None
-        now = time.monotonic()
-        if not is_exact or now < due:
-            return due
-        # Code that lets go of the GIL for an instant, as pandas does, wakes us in vain and starts our wait
-        # anew. We got it where the loop let go for longer, so this place would be blamed for that code.
-        waited = now - due + early_s
-        was_woken_in_vain = times_slept() - sleeps > _USUAL_SLEEPS + waited / sys.getswitchinterval()
-        return now + self._random.uniform(0, min(waited, FIRST_INTERVAL_S)) if was_woken_in_vain else due
+        while True:
+            began, sleeps = time.monotonic(), times_slept()
+            switch_interval.hold(self._policy.held_us(began) if is_exact else None)
+            wakes = max(began, due - _EARLY_S * is_exact)
+            if self._stopped.acquire(timeout=wakes - began):
+                return None
+            now = time.monotonic()
+            if not is_exact or now < due:
+                return due
+            if times_slept() - sleeps <= _USUAL_SLEEPS + (now - wakes) / sys.getswitchinterval():
+                return due
+            # Code that lets go of the GIL for an instant, as `torch.tensor` and pandas do, wakes us in vain
+            # and starts our wait anew. So we missed that code, and are where the loop let go for longer.
+            # This place gets none of that time. A switch interval shorter than the code's stretches cures it.
+            self._policy.waited_in_vain(now - wakes, now)
+            due = now + self._interval_s(now) * self._random.random()
 
     def _sample_at(self, due: float, switch_us: int) -> Sample:
         # In plain Python:
@@ -163,36 +163,9 @@ class SamplingThread:
         steps = chain(_read_stack(self._target, sample.frames), self._at_the_moment(sample))
         self._activity.watch()
         if (left := due - time.monotonic()) > 0:
-            steps = chain(_switch_interval.shortened(switch_us, left), steps)
+            steps = chain(switch_interval.shortened(switch_us, left), steps)
         list(steps)  # built-ins only, so the GIL is kept from the end of the wait to the last of them
         return sample
-
-
-class SwitchPolicy:
-    """Chooses how long a sample waits before it asks for the GIL. The limits are means over all samples.
-
-    The shortest wait never sleeps, so it catches stretches of Python that end while a thread would wake. But
-    it burns a core if the loop is slow to answer. The next one still wakes once in each interval, which adds
-    up where calls hold the GIL for long.
-    """
-
-    def __init__(self) -> None:
-        self.switch_us = _SPINNING_US
-        self._samples = 10  # so that the first few decide little
-        self._late_s = self._spun_s = self._cpu_s = 0.0
-
-    def waited(self, seconds: float, cpu_s: float) -> None:
-        self._samples += 1
-        self._cpu_s += cpu_s
-        self._late_s += seconds
-        if self.switch_us == _SPINNING_US and seconds > _LONG_SPIN_S:
-            self._spun_s += seconds
-        if self._spun_s <= _MOST_SPUN_S * self._samples:
-            self.switch_us = _SPINNING_US
-        elif self._late_s > _MOST_LATE_S * self._samples and self._cpu_s > _MOST_CPU_S * self._samples:
-            self.switch_us = _SPARING_US
-        else:
-            self.switch_us = _SLEEPING_US
 
 
 def can_sample() -> bool:
@@ -203,13 +176,6 @@ def can_sample() -> bool:
 def interval_s(age_s: float) -> float:
     """Gives the mean time between two samples in a run of this age."""
     return min(max(FIRST_INTERVAL_S, age_s / _FIRST_SAMPLES), max(LATER_INTERVAL_S, age_s / _LATER_SAMPLES))
-
-
-def deferred(
-    function: Callable[..., Any], *arguments: Any, only_if: Iterable[Any] = (True,)
-) -> Iterator[Any]:
-    """Gives an iterator for `if next(only_if): yield function(*arguments)`, which runs when it is read."""
-    return starmap(function, compress([arguments], only_if))
 
 
 def stack_of_thread(thread: int) -> list[RawFrame]:
@@ -253,57 +219,6 @@ def _without_collections(work: Iterator[Any]) -> Iterator[Any]:
         work,
         deferred(gc.enable, only_if=was_enabled),
     )
-
-
-class _SwitchInterval:
-    """The interpreter's switch interval, which all samplers of a process share. The job's own value stays."""
-
-    def __init__(self) -> None:
-        self._usual_us = round(sys.getswitchinterval() * 1e6)
-        self._is_short = {1e-6 * microseconds for microseconds in _SWITCH_INTERVALS_US}.__contains__
-        self.is_left_alone = False
-
-    def shortened(self, microseconds: int, seconds: float) -> Iterator[Any]:
-        """Gives an iterator that sleeps when it is read, and then gets the GIL at once."""
-        if self.is_left_alone:
-            return deferred(time.sleep, seconds)
-        current = sys.getswitchinterval()
-        if not self._is_short(current):
-            self._usual_us = round(current * 1e6)
-        # In plain Python, where the conditions keep a value that the job sets meanwhile:
-        #
-        #     if sys.getswitchinterval() == current:
-        #         sys.setswitchinterval(microseconds / 1e6)
-        #     time.sleep(seconds)
-        #     if sys.getswitchinterval() is one of ours:
-        #         sys.setswitchinterval(usual)
-        shorten = self._set(microseconds, if_it=current.__eq__)
-        return chain(shorten, deferred(time.sleep, seconds), self._set(self._usual_us, if_it=self._is_short))
-
-    def restore(self) -> None:
-        list(self._set(self._usual_us, if_it=self._is_short))
-
-    @staticmethod
-    def _set(microseconds: int, if_it: Callable[[float], bool]) -> Iterator[Any]:
-        """Gives an iterator for `if if_it(sys.getswitchinterval()): sys.setswitchinterval(...)`."""
-        seconds = (microseconds + 0.5) / 1e6  # it is rounded down
-        return deferred(sys.setswitchinterval, seconds, only_if=map(if_it, deferred(sys.getswitchinterval)))
-
-
-_switch_interval = _SwitchInterval()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_switch_interval.restore)
-
-
-@contextmanager
-def usual_switch_interval() -> Iterator[None]:
-    """Keeps samplers from spinning for the GIL, in a block whose long calls will not give it up."""
-    try:
-        _switch_interval.is_left_alone = True
-        _switch_interval.restore()
-        yield
-    finally:
-        _switch_interval.is_left_alone = False
 
 
 def leave_signals_to_the_job() -> None:
