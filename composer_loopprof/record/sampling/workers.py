@@ -130,13 +130,15 @@ class _SampledLoop:
         torch.multiprocessing._set_thread_name(WORKER_NAME)  # torch's own loop does so, and torchdata's not
         send = functools.partial(self._send, StackReader())
         thread = SamplingThread(self._began, afterwards=send, thinning=_thinning(args))
+        has_ended = threading.Event()
         with ignoring(RuntimeError):  # no thread can be started
             thread.start()
-            own = (threading.get_ident(),)
+            own = (threading.get_ident(), has_ended)
             threading.Thread(target=self._tell, args=own, name="loopprof-whereabouts", daemon=True).start()
         try:
             return (self.loop or torch_worker._worker_loop)(*args, **kwargs)
         finally:
+            has_ended.set()
             thread.stop(limit_s=0)
 
     def _send(self, reader: StackReader, sample: Sample) -> None:
@@ -145,11 +147,11 @@ class _SampledLoop:
             code = reader.users_code(stack)
             self._post(WorkerSample(time.monotonic(), sample.seconds, sample.is_waiting, stack, code))
 
-    def _tell(self, thread: int) -> None:
+    def _tell(self, thread: int, has_ended: threading.Event) -> None:
         """Keeps saying where the worker is, for the day that the loop waits for it in vain."""
-        reader, pause = StackReader(), threading.Event()
+        reader = StackReader()
         leave_signals_to_the_job()
-        while not pause.wait(WHEREABOUTS_EVERY_S):
+        while not has_ended.wait(WHEREABOUTS_EVERY_S):
             stack = tuple(reversed(reader.frames(_own(stack_of_thread(thread)))))
             self._post(WorkerSample(time.monotonic(), 0.0, None, stack[-MOST_FRAMES:], [], os.getpid()))
 
