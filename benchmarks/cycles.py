@@ -93,7 +93,7 @@ def main():
     rows = [("added to the steps of three cycles by bare torch.profiler", f"{floor:.0%}", "", None)]
     for name in ("ours", "ours with `JSONTraceHandler`"):
         added = times.paired(lambda one, name=name: (one[name] - one["none"]) / (1 - one["none"]))
-        rows.append((f"added by {name}, against that", f"{added:.2f|x}", "", None))
+        rows.append((f"added by {name}, against that", f"{added:.2f|x}", "1.2x", added.at_most(1.2)))
     growth = Estimate.of([ratio(partial(last_cycle, 30), partial(last_cycle, 1)) for _ in range(LONG_ROUNDS)])
     show([*rows, ("the 30th cycle against the first", f"{growth:.2f|x}", "1.2x", growth.at_most(1.2))])
 
