@@ -68,7 +68,7 @@ class Profiler:
         torch_prof_filename: The name of a cycle's trace.
         torch_prof_remote_file_name: The name under which Composer's loggers upload it; None for no upload.
         torch_prof_memory_filename: The name of a cycle's memory timeline, ending in `.html`; None for none.
-            It needs stacks, shapes and memory. torch builds it in the loop, which takes seconds a cycle.
+            It shows the fullest step, and needs `torch_prof_profile_memory`.
         torch_prof_memory_remote_file_name: The name under which that is uploaded; None for no upload.
         torch_prof_overwrite: Whether to replace files that exist. If not, a new file gets `v2-` in front,
             then `v3-`.

@@ -125,11 +125,8 @@ def checked_handlers(handlers: Any) -> list[Any]:
 def check_memory_timeline(name: str, torch: TorchSettings) -> None:
     if not name.endswith(".html"):
         raise ValueError(f"torch_prof_memory_filename must end in .html, not {name!r}")
-    if not (torch.enabled and torch.with_stack and torch.record_shapes and torch.profile_memory):
-        raise ValueError(
-            "torch_prof_memory_filename needs torch.profiler with torch_prof_with_stack, "
-            "torch_prof_record_shapes and torch_prof_profile_memory"
-        )
+    if not (torch.enabled and torch.profile_memory):
+        raise ValueError("torch_prof_memory_filename needs torch.profiler with torch_prof_profile_memory")
 
 
 def set_of(argument: str, values: Any, kind: type, described: str) -> frozenset[Any] | None:

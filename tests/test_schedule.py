@@ -59,7 +59,7 @@ def test_a_cycle_needs_an_active_batch():
         {"trace_streams": [1]},
         {"torch_prof_filename": "{batch"},
         {"torch_prof_folder": "s3://bucket"},
-        {"torch_prof_memory_filename": "memory.html"},
+        {"torch_prof_memory_filename": "memory.html", "torch_prof_profile_memory": False},
         {"torch_prof_num_traces_to_keep": "3"},
         {"sys_prof_stats_thread_interval_seconds": 0},
     ],

@@ -82,6 +82,21 @@ def peak_of(allocations: Sequence[Allocation]) -> Peak:
     return Peak(sum(parts.values()), moment, phase or None, parts, held)
 
 
+def chart_of(
+    allocations: Sequence[Allocation], most_columns: int
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Gives each column's moment, and each part's bytes at it. That is its fullest, so no peak is lost."""
+    lifetimes = Lifetimes(allocations)
+    parts = np.array([one.part for one in allocations])
+    in_use = np.array([lifetimes.in_use(lifetimes.sizes * (parts == part)) for part in PARTS])
+    totals = in_use.sum(axis=0)
+    # It ends with the last allocation, since a free does not tell its phase.
+    moments = np.flatnonzero(lifetimes.moments <= max([0, *(one.born for one in allocations)]))
+    columns = np.array_split(moments, min(most_columns, len(moments)))
+    fullest = [column[totals[column].argmax()] for column in columns]
+    return lifetimes.moments[fullest], dict(zip(PARTS, in_use[:, fullest].astype(np.int64), strict=True))
+
+
 def sources_of(held: Iterable[Allocation]) -> list[tuple[int, str | None, Line | None]]:
     """Gives the bytes of each module and line, largest first. What has neither is left out."""
     totals: Counter[tuple[str | None, Line | None]] = Counter()

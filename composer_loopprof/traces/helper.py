@@ -22,6 +22,7 @@ from ..store.runs import Run
 from ..store.schema import CycleNote
 from ..subprocesses import send_reply
 from . import composer_json, trace_file
+from .allocations import step_memory
 from .assemble import assemble
 from .digest import digest
 from .memory_timeline import write_memory_timeline
@@ -56,8 +57,8 @@ def finish(
             composer_json.write_cycle(path, job, trace, placed)
         elif output.kind == "merged" and paths[-1]:
             path = composer_json.add_to_merged(output, paths[-1], job.attempt_started)
-        elif output.kind == "memory" and files.memory.exists():
-            write_memory_timeline(path, files.memory)
+        elif output.kind == "memory" and (memory := step_memory(Tree(trace.header, trace.events))):
+            write_memory_timeline(path, memory)
         else:
             path = None
         paths.append(path)
@@ -97,7 +98,7 @@ def finish_leftovers(run_folder: Path, run: Run) -> Iterator[str]:
         owner = owners.get(files.notes.stem)
         if owner is None or (owner.is_alive() and not files.abandoned.exists()):
             continue
-        used = (files.job, files.export, files.memory, files.notes, files.lock)
+        used = (files.job, files.export, files.notes, files.lock)
         if not all(is_inside(path, run_folder) for path in used):
             yield f"{files.job} leads out of the folder"
             continue

@@ -55,7 +55,6 @@ class PendingFiles:
     def __init__(self, job: Path) -> None:
         self.job = job
         self.export = job.with_suffix(".export")
-        self.memory = job.with_suffix(".memory.json")
         self.lock = job.with_suffix(".lock")
         self.abandoned = job.with_suffix(".abandoned")  # its process lives on, and has given up on it
         self.run_folder = job.parents[2]
@@ -70,7 +69,7 @@ class PendingFiles:
 
     def remove(self) -> None:
         """Removes all but the lock, which its holder removes."""
-        for path in (self.job, self.export, self.memory, self.abandoned):
+        for path in (self.job, self.export, self.abandoned):
             path.unlink(missing_ok=True)
 
 

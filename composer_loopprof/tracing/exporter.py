@@ -77,7 +77,7 @@ class Exporter:
         try:
             if session:
                 waiting.scratch = Path(tempfile.mkdtemp(prefix="loopprof-"))
-                waiting.size = self._write(waiting.scratch, trace, session)
+                waiting.size = self._write(waiting.scratch, session)
         except BaseException as error:
             if waiting.scratch:
                 shutil.rmtree(waiting.scratch, ignore_errors=True)
@@ -87,12 +87,9 @@ class Exporter:
         else:
             self._saver.submit(waiting)
 
-    def _write(self, scratch: Path, trace: PendingTrace, session: TorchSession) -> int:
+    def _write(self, scratch: Path, session: TorchSession) -> int:
         check_room(scratch, 0)
         session.export(scratch / "export")
-        if any(output.kind == "memory" for output in trace.outputs):
-            with self._faults.guard("the memory timeline"):
-                session.export_memory_timeline(scratch / "memory.json")
         return (scratch / "export").stat().st_size
 
     def folder_of(self, output: Output) -> str:

@@ -33,7 +33,7 @@ class WaitingCycle:
     """A cycle that the loop is done with."""
 
     job: PendingTrace
-    # On the local disk, with torch's files `export` and `memory.json`. None if there are none.
+    # On the local disk, with torch's file `export`. None if there is none.
     scratch: Path | None
     size: int
     # Told of each output's position and path, before old files are removed.
@@ -110,9 +110,8 @@ class Saver:
             cycle.job.outputs = [self._placed(output) for output in cycle.job.outputs]
             cycle.files = files = self._new_files()
             check_room(files.job.parent, cycle.size)
-            for name, path in (("export", files.export), ("memory.json", files.memory)):
-                if cycle.scratch and (cycle.scratch / name).exists():
-                    shutil.move(cycle.scratch / name, path, shutil.copyfile)
+            if cycle.scratch:
+                shutil.move(cycle.scratch / "export", files.export, shutil.copyfile)
             files.write(cycle.job)
         except Exception as error:
             self._waiting.remove(cycle)

@@ -143,11 +143,3 @@ class TorchSession:
                 raise
         if not _ends_as_json(path):
             raise OSError(errno.ENOSPC, f"torch could not write a whole trace to {path.parent}; is it full?")
-
-    def export_memory_timeline(self, path: Path) -> None:
-        if not hasattr(self._profile, "export_memory_timeline"):
-            raise NotImplementedError(f"torch {torch.__version__} no longer has export_memory_timeline")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            device = "cpu" if self._cuda_device is None else f"cuda:{self._cuda_device}"
-            self._profile.export_memory_timeline(str(path), device)

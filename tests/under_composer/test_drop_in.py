@@ -12,7 +12,7 @@ from pytest import approx
 import composer_loopprof
 from composer_loopprof import JSONTraceHandler, Profiler, ProfilerAction, cyclic_schedule, load
 from tests.support.composer_job import At, trainer
-from tests.support.traces import names, read_json, trace_paths, traced_steps
+from tests.support.traces import read_json, trace_paths, traced_steps
 
 EVERY_THIRD = cyclic_schedule(warmup=1, active=2, repeat=0)
 
@@ -154,23 +154,13 @@ def test_only_the_newest_traces_are_kept():
     assert merged["B", "event/batch"] == 8
 
 
-def memory_profiler():
-    flags = {"torch_prof_with_stack": True, "torch_prof_record_shapes": True}
-    return Profiler(torch_prof_memory_filename="rank{rank}.{batch}.memory.html", **flags)
-
-
-def test_the_memory_timeline_on_a_cpu(warned):
-    trainer(memory_profiler()).fit()
-    [page] = Path("run").rglob("rank0.5.memory.html")
-    assert "<svg" in page.read_text() and "peak of 0.000 MB" not in page.read_text()
-    assert not warned
-
-
-def test_a_torch_without_the_memory_timeline_gives_a_warning(warned, monkeypatch):
+@pytest.mark.parametrize("flags", [{}, {"torch_prof_with_stack": True, "torch_prof_record_shapes": True}])
+def test_the_memory_timeline_needs_no_export_of_torchs(flags, warned, monkeypatch):
     monkeypatch.delattr("torch.profiler.profiler._KinetoProfile.export_memory_timeline")
-    trainer(memory_profiler()).fit()
-    assert "no longer has export_memory_timeline" in warned.pop() and not warned
-    assert "aten::addmm" in names(*trace_paths("run"))
+    trainer(Profiler(torch_prof_memory_filename="rank{rank}.{batch}.memory.html", **flags)).fit()
+    [page] = (path.read_text() for path in Path("run").rglob("rank0.5.memory.html"))
+    assert "</span> activations" in page and "</span> gradients" in page and "V0.0h" in page
+    assert not warned
 
 
 class Uploads(LoggerDestination):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...analysis.memory.peak import Memory
-from ...memory.allocations import BEFORE, PARTS, Lifetimes
+from ...memory.allocations import BEFORE, PARTS, chart_of
 from ...text import storable
 from ..memory import PART_NAMES, headline, holders, sentences
 
@@ -28,18 +28,10 @@ def memory_data(memory: Memory | None) -> dict[str, Any] | None:
 
 
 def _chart(memory: Memory) -> dict[str, Any]:
-    """Each column is the fullest of its moments, so that no peak is lost."""
-    lifetimes = Lifetimes(memory.allocations)
-    parts = np.array([one.part for one in memory.allocations])
-    in_use = np.array([lifetimes.in_use(lifetimes.sizes * (parts == part)) for part in PARTS])
-    totals = in_use.sum(axis=0)
+    moments, parts = chart_of(memory.allocations, _COLUMNS)
     births = sorted((one.born, one.phase) for one in memory.allocations if one.born != BEFORE) or [(0, "")]
-    # It ends with the last allocation, since a free does not tell its phase.
-    moments = np.flatnonzero(lifetimes.moments <= births[-1][0])
-    columns = np.array_split(moments, min(_COLUMNS, len(moments)))
-    fullest = [column[totals[column].argmax()] for column in columns]
-    latest = np.searchsorted([born for born, _ in births], lifetimes.moments[fullest], "right") - 1
+    latest = np.searchsorted([born for born, _ in births], moments, "right") - 1
     return {
-        "parts": dict(zip(PARTS, in_use[:, fullest].astype(np.int64), strict=True)),
+        "parts": parts,
         "phases": [(phase, len(list(run))) for phase, run in groupby(births[at][1] for at in latest.clip(0))],
     }
