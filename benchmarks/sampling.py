@@ -50,7 +50,9 @@ def py_spy(name):
 def accuracy():
     for name in LOOPS:
         for how, measure in (("ptrace allowed", ours), ("ptrace refused", lambda name: ours(name, "refuse"))):
-            yield f"{name}; {how}", "{:.0%} (timed: {:.0%})".format(*measure(name)), "", None
+            sampled, timed = measure(name)
+            is_near = abs(sampled - timed) <= 0.1
+            yield f"{name}; {how}", f"{sampled:.0%} (timed: {timed:.0%})", "within 10 points", is_near
         yield f"{name}; py-spy", "{:.0%} (timed: {:.0%})".format(*py_spy(name)), "", None
 
 
