@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -22,7 +23,6 @@ from ..store.runs import Run
 from ..store.schema import CycleNote
 from ..subprocesses import send_reply
 from . import composer_json, trace_file
-from .allocations import step_memory
 from .assemble import assemble
 from .digest import digest
 from .memory_timeline import write_memory_timeline
@@ -40,6 +40,7 @@ def finish(
     export = trace_file.parse(files.export.read_bytes()) if job.has_export else None
     size = files.export.stat().st_size if job.has_export else 0
     trace, placed = assemble(job, export)
+    get_digest = cache(lambda: digest(Tree(trace.header, trace.events)))
     paths: list[Path | None] = []
     for output in job.outputs:
         path: Path | None = _destination(output, taken)
@@ -51,14 +52,14 @@ def finish(
             trace_file.write(path, trace.header, trace.events)
             is_own = path.is_relative_to(files.run_folder)
             job.note.path = (path.relative_to(files.run_folder) if is_own else path).as_posix()
-            job.note.digest = msgspec.to_builtins(digest(Tree(trace.header, trace.events)))
+            job.note.digest = msgspec.to_builtins(get_digest())
             _add_note(files, job)
         elif output.kind == "events":
             composer_json.write_cycle(path, job, trace, placed)
         elif output.kind == "merged" and paths[-1]:
             path = composer_json.add_to_merged(output, paths[-1], job.attempt_started)
-        elif output.kind == "memory" and (memory := step_memory(Tree(trace.header, trace.events))):
-            write_memory_timeline(path, memory)
+        elif output.kind == "memory" and (memory := get_digest().memory()):
+            write_memory_timeline(path, memory[0])
         else:
             path = None
         paths.append(path)
