@@ -182,6 +182,7 @@ def finding_of_a_killed_job(python, room_mb, step_ms):
 def test_a_job_that_is_killed_near_its_limit_has_most_likely_run_out(python, room_mb, step_ms):
     finding = finding_of_a_killed_job(python, room_mb, step_ms)
     assert (finding["kind"], finding["subject"]) == ("out_of_memory", "growing")
+    assert load("run").to_dict()["findings"][0] == finding
     assert "killed, most likely" in finding["evidence"] and "of its cgroup" in finding["evidence"]
 
 

@@ -12,7 +12,7 @@ from pytest import approx
 import composer_loopprof
 from composer_loopprof import JSONTraceHandler, Profiler, ProfilerAction, cyclic_schedule, load
 from tests.support.composer_job import At, trainer
-from tests.support.traces import read_json, trace_paths, traced_steps
+from tests.support.traces import names, read_json, trace_paths, traced_steps
 
 EVERY_THIRD = cyclic_schedule(warmup=1, active=2, repeat=0)
 
@@ -160,6 +160,7 @@ def test_the_memory_timeline_needs_no_export_of_torchs(flags, warned, monkeypatc
     trainer(Profiler(torch_prof_memory_filename="rank{rank}.{batch}.memory.html", **flags)).fit()
     [page] = (path.read_text() for path in Path("run").rglob("rank0.5.memory.html"))
     assert "</span> activations" in page and "</span> gradients" in page and "V0.0h" in page
+    assert "aten::addmm" in names(*trace_paths("run"))
     assert not warned
 
 
